@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from statewatch import jsontext
-from statewatch.errors import BadInput
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput
 
 Document = dict[str, Any]
 

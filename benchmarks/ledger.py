@@ -20,15 +20,15 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
-from statewatch import jsontext
+from statewatch.core import jsontext
+from statewatch.core.model import UNATTRIBUTED, Call, Decision, Finding, Kind, Ruling, Run, now
+from statewatch.core.records import Change, Column, Table
+from statewatch.core.redaction import Redaction
 from statewatch.database.cluster import Cluster
 from statewatch.database.install import Installation, install
 from statewatch.ledger import reading
 from statewatch.ledger.encoding import Encoder
-from statewatch.model import UNATTRIBUTED, Call, Decision, Finding, Kind, Ruling, Run, now
 from statewatch.policy import parse_policies
-from statewatch.records import Change, Column, Table
-from statewatch.redaction import Redaction
 
 POLICY = """\
 version: 1

@@ -15,9 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.corpus import Document, Domain
 from benchmarks.tables import Tables, write_statement
-from statewatch import jsontext
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput
 from statewatch.demo.stack import Database, Sidecar, private_stack
-from statewatch.errors import BadInput
 from statewatch.runs.opening import RUN_ID
 
 KINDS = ("wrong", "missing", "extra")

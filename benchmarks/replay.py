@@ -19,9 +19,9 @@ if not __package__:  # started by its path
 
 from benchmarks.corpus import Document, read_corpus
 from benchmarks.player import FIGURES, DomainReplay, Options, mismatches, replay, totals
-from statewatch import jsontext
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput, StatewatchError
 from statewatch.demo.stack import own_the_process
-from statewatch.errors import BadInput, StatewatchError
 
 
 def _show(results: Sequence[DomainReplay], options: Options, found: Sequence[str]) -> None:

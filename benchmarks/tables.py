@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import psycopg
 
 from benchmarks.corpus import Document, Domain
-from statewatch import jsontext
+from statewatch.core import jsontext
 
 Statement = tuple[str, list[str]]
 

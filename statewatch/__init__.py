@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from statewatch.errors import StatewatchError
+from statewatch.core.errors import StatewatchError
 
 if TYPE_CHECKING:
     from statewatch.client import Client, Refused

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import anyio
 import httpx
 
-from statewatch import errors, jsontext
+from statewatch.core import errors, jsontext
 
 Document = dict[str, Any]
 Ending = Literal["completed", "handoff", "truncated", "error"]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import psycopg
 
 from statewatch.config.settings import Settings
+from statewatch.core.errors import StatewatchError
 from statewatch.database import checks
 from statewatch.database.application import ApplicationDatabase
-from statewatch.errors import StatewatchError
 from statewatch.mcp.probes import virtual_tables
 from statewatch.policy import load_policies
 from statewatch.policy.checking import check_against

@@ -12,9 +12,10 @@ import structlog
 
 from statewatch.api.server import HttpDoor
 from statewatch.config.settings import Address, Settings
+from statewatch.core.errors import BadInput, Unavailable
+from statewatch.core.redaction import Redaction
 from statewatch.database import checks
 from statewatch.database.application import ApplicationDatabase
-from statewatch.errors import BadInput, Unavailable
 from statewatch.gate.held import HeldBackend
 from statewatch.gate.server import Gate
 from statewatch.gate.services import Services
@@ -23,7 +24,6 @@ from statewatch.mcp.probes import virtual_tables
 from statewatch.mcp.relay import Relay
 from statewatch.policy import PolicySet, PolicyWatcher
 from statewatch.policy.checking import vet
-from statewatch.redaction import Redaction
 from statewatch.runs import upkeep
 from statewatch.runs.context import Context
 from statewatch.runs.ports import Listener

@@ -17,8 +17,8 @@ from rich.table import Table
 
 from benchmarks.drill.aftermath import Aftermath, drill
 from benchmarks.drill.checks import CHECKS, Witnesses
+from statewatch.core.errors import StatewatchError
 from statewatch.demo.stack import own_the_process
-from statewatch.errors import StatewatchError
 
 _BREACHES_SHOWN = 5
 

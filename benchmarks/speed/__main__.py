@@ -3,8 +3,8 @@ import sys
 
 from benchmarks.speed import measures
 from benchmarks.speed.rig import private_rig
+from statewatch.core.errors import StatewatchError
 from statewatch.demo.stack import own_the_process
-from statewatch.errors import StatewatchError
 
 
 def main() -> None:

@@ -16,10 +16,10 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
+from statewatch.core.errors import Unavailable
 from statewatch.database.cluster import Cluster, free_port
 from statewatch.database.install import Installation, install
 from statewatch.demo.stack import Database, Sidecar, Stack
-from statewatch.errors import Unavailable
 
 SCALE = 10
 POLICY = """

@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from statewatch import jsontext
+from statewatch.core import jsontext
 
 
 def answer(document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

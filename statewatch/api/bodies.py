@@ -18,8 +18,8 @@ from pydantic import (
 )
 from starlette.requests import Request
 
-from statewatch import jsontext
-from statewatch.errors import BadInput, LimitExceeded
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput, LimitExceeded
 from statewatch.runs.opening import RUN_ID
 
 DEEPEST = 100

@@ -1,4 +1,4 @@
-"""The OpenAPI document. Its answer models describe `statewatch.documents`; tests compare them."""
+"""The OpenAPI document. Its answer models describe `core.documents`; tests compare them."""
 
 from datetime import datetime
 from functools import cache
@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.json_schema import models_json_schema
 
 from statewatch.api import bodies
-from statewatch.model import Ending, Kind, Outcome, Ruling, Verdict
-from statewatch.records import Op
+from statewatch.core.model import Ending, Kind, Outcome, Ruling, Verdict
+from statewatch.core.records import Op
 
 Values = dict[str, Any]
 

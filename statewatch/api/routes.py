@@ -20,9 +20,9 @@ from statewatch.api.bodies import (
     StartCall,
     read_body,
 )
-from statewatch.documents import call_document, run_document
-from statewatch.errors import NotFound, StatewatchError
-from statewatch.model import Call, Run
+from statewatch.core.documents import call_document, run_document
+from statewatch.core.errors import NotFound, StatewatchError
+from statewatch.core.model import Call, Run
 from statewatch.runs.service import RunRequest, Runs
 
 

@@ -11,18 +11,18 @@ from typing import Any
 import psycopg
 
 from statewatch.authoring.playback import Playback
+from statewatch.core.documents import Document, finding_document, unjudged_document
+from statewatch.core.errors import BadInput
+from statewatch.core.model import Call, Decision, Run
+from statewatch.core.records import Catalog
+from statewatch.core.redaction import Redaction, is_redacted
 from statewatch.database.catalog import read_catalog
 from statewatch.database.connections import connect_async, unreachable
 from statewatch.database.reader import ConnectionReader
-from statewatch.documents import Document, finding_document, unjudged_document
-from statewatch.errors import BadInput
 from statewatch.ledger import reading
-from statewatch.model import Call, Decision, Run
 from statewatch.policy import PolicySet, Rule
 from statewatch.policy.expressions import WHOLE_ROW
 from statewatch.policy.rules import CLOSED_WORLD, matches
-from statewatch.records import Catalog
-from statewatch.redaction import Redaction, is_redacted
 
 LIVE, REDACTED = "reads live tables", "reads redacted values"
 

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from statewatch import yamlfile
-from statewatch.errors import BadInput
-from statewatch.model import Kind, Ruling, Verdict
+from statewatch.core import yamlfile
+from statewatch.core.errors import BadInput
+from statewatch.core.model import Kind, Ruling, Verdict
+from statewatch.core.yamlfile import Document, Mistakes, suggestion
 from statewatch.policy import PolicySet, load_policies
 from statewatch.policy.loading import is_test_file, policy_files
 from statewatch.policy.schema import Entries, Names, Pairs, Text
-from statewatch.yamlfile import Document, Mistakes, suggestion
 
 _LARGEST_SCHEMA = 64 << 20
 

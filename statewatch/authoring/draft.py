@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from statewatch import jsontext
 from statewatch.authoring.habits import Habit, clock_columns, find_habits
-from statewatch.errors import BadInput, NotFound
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput, NotFound
+from statewatch.core.model import Run
 from statewatch.ledger import decoding, reading
-from statewatch.model import Run
 
 _PLAIN = re.compile(
     r"(?!(null|true|false|yes|no|on|off|y|n)$)[a-z_][\w.=: -]*(?<![ :])", re.I | re.A

@@ -8,10 +8,10 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from statewatch import values
-from statewatch.model import Run
-from statewatch.records import Change, Column, Op
-from statewatch.redaction import is_redacted
+from statewatch.core import values
+from statewatch.core.model import Run
+from statewatch.core.records import Change, Column, Op
+from statewatch.core.redaction import is_redacted
 
 _CLOCK_SKEW = timedelta(minutes=1)
 _BOOKKEEPING = re.compile(r"(last_)?(created|inserted|updated|modified)(_at|_on)?", re.IGNORECASE)

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import Literal
 
-from statewatch.model import Approval, ApprovalNeed, Call, Decision, Run, Unjudged
+from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run, Unjudged
+from statewatch.core.records import Catalog, Change
+from statewatch.core.redaction import Redaction
 from statewatch.policy import Judge, PolicySet
 from statewatch.policy.reader import Judgement, Reader
-from statewatch.records import Catalog, Change
-from statewatch.redaction import Redaction
 from statewatch.runs import rulings
 
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import psycopg
 
-from statewatch import jsontext, values
 from statewatch.authoring.cases import Case, Due, Step, Suite, find_suites, untested_files
 from statewatch.authoring.playback import Playback
 from statewatch.authoring.workbench import Workbench, open_workbench, reason
+from statewatch.core import jsontext, values
+from statewatch.core.documents import Document, finding_document
+from statewatch.core.errors import BadInput, Unavailable
+from statewatch.core.model import Call, Finding, Run, now
+from statewatch.core.yamlfile import as_json
 from statewatch.database.cluster import Cluster
 from statewatch.database.connections import connect_async
-from statewatch.documents import Document, finding_document
-from statewatch.errors import BadInput, Unavailable
-from statewatch.model import Call, Finding, Run, now
 from statewatch.policy import Policy, load_policies
-from statewatch.yamlfile import as_json
 
 
 def run_cases(paths: Sequence[Path], database: str | None = None) -> Document:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from statewatch.documents import Document
+from statewatch.core import sqlstates
+from statewatch.core.documents import Document
 
 _RUNS_SHOWN = 30
 _FINDINGS_SHOWN = 3
-_DENIED = "42501"
 
 
 def test_lines(report: Document) -> Iterator[str]:
@@ -51,10 +51,10 @@ def backtest_lines(report: Document) -> Iterator[str]:
     if errors:
         yield ""
     for error in errors:
-        if error["sqlstate"] != _DENIED:
+        if error["sqlstate"] != sqlstates.INSUFFICIENT_PRIVILEGE:
             detail = f" ({error['detail']})" if error["detail"] else ""
             yield error["message"] + detail
-    if any(error["sqlstate"] == _DENIED for error in errors):
+    if any(error["sqlstate"] == sqlstates.INSUFFICIENT_PRIVILEGE for error in errors):
         yield "To judge rules that read live tables, give --database a login that can read them."
 
 

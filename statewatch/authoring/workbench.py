@@ -8,13 +8,13 @@ import psycopg
 from psycopg import errors, sql
 
 from statewatch.authoring.cases import Start, Suite
+from statewatch.core.errors import BadInput
+from statewatch.core.records import Catalog, Change
+from statewatch.core.yamlfile import Location, suggestion
 from statewatch.database.catalog import read_catalog
 from statewatch.database.reader import ConnectionReader, search_path
 from statewatch.database.scratch import ScratchCapture
-from statewatch.errors import BadInput
 from statewatch.policy.literals import as_text
-from statewatch.records import Catalog, Change
-from statewatch.yamlfile import Location, suggestion
 
 Connection = psycopg.AsyncConnection[Any]
 

@@ -11,7 +11,7 @@ import sys
 
 import typer
 
-from statewatch.errors import StatewatchError
+from statewatch.core.errors import StatewatchError
 
 
 def build_app() -> typer.Typer:

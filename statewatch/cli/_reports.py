@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from statewatch.cli._shared import print_json
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 ByOption = Annotated[
     list[str] | None,

@@ -36,7 +36,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def print_json(value: Any) -> None:
-    from statewatch import jsontext
+    from statewatch.core import jsontext
 
     # As bytes, since JSON is UTF-8 whatever the locale.
     typer.echo(jsontext.dumps(value, indent=True))

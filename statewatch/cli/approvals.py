@@ -8,7 +8,7 @@ import typer
 
 from statewatch.cli import _ledger as options
 from statewatch.cli._shared import JsonOption, LedgerOption, print_json
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="The approval's id.")]
 ByOption = Annotated[
@@ -35,9 +35,9 @@ def list_approvals(
     as_json: JsonOption = False,
 ) -> None:
     """List the requests that are waiting, with the rows and arguments that were attempted."""
-    from statewatch.documents import change_document
+    from statewatch.core.documents import change_document
+    from statewatch.core.redaction import Redaction
     from statewatch.ledger import approvals, reading, showing
-    from statewatch.redaction import Redaction
 
     documents = []
     with reading.connect(ledger, seal=False) as connection:

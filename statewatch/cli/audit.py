@@ -13,7 +13,7 @@ import typer
 
 from statewatch.cli import _ledger as options
 from statewatch.cli._shared import JsonOption, LedgerOption, print_json
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 if TYPE_CHECKING:
     from statewatch.ledger.walk import Report

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from statewatch.cli._shared import LedgerOption
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 
 def register(app: typer.Typer) -> None:

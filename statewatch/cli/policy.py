@@ -9,7 +9,7 @@ import typer
 
 from statewatch.cli import _authoring
 from statewatch.cli._shared import JsonOption, print_json
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 if TYPE_CHECKING:
     from statewatch.config.settings import Settings

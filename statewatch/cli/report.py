@@ -8,7 +8,7 @@ import typer
 
 from statewatch.cli import _ledger, _reports
 from statewatch.cli._shared import JsonOption
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 
 def register(app: typer.Typer) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from statewatch.cli import _ledger as options
 from statewatch.cli._shared import JsonOption, LedgerOption, print_json
-from statewatch.errors import NotFound
+from statewatch.core.errors import NotFound
 
 
 class Verdict(StrEnum):
@@ -38,10 +38,10 @@ def list_runs(
     as_json: JsonOption = False,
 ) -> None:
     """List the open runs, then those that ended, newest first."""
-    from statewatch import jsontext
-    from statewatch.documents import run_document
+    from statewatch.core import jsontext
+    from statewatch.core.documents import run_document
+    from statewatch.core.redaction import Redaction
     from statewatch.ledger import reading, showing
-    from statewatch.redaction import Redaction
 
     which = reading.Filter(
         *(options.moment(since), options.moment(until), agent, workflow, rule),
@@ -72,9 +72,9 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Show a run: its findings, its rows before and after, its calls and decisions."""
-    from statewatch.documents import run_document
+    from statewatch.core.documents import run_document
+    from statewatch.core.redaction import Redaction
     from statewatch.ledger import reading, showing
-    from statewatch.redaction import Redaction
 
     with reading.connect(ledger) as connection:
         run = reading.load_run(connection, run_id)

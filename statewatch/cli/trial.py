@@ -7,7 +7,7 @@ import typer
 
 from statewatch.cli import _reports
 from statewatch.cli._shared import JsonOption
-from statewatch.errors import BadInput, StatewatchError
+from statewatch.core.errors import BadInput, StatewatchError
 
 INTERRUPTED = 130  # as a shell reports Ctrl-C
 

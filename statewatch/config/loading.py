@@ -9,10 +9,10 @@ from typing import Any, TypeGuard
 
 from pydantic import BaseModel, ValidationError
 
-from statewatch import yamlfile
 from statewatch.config.settings import Settings
-from statewatch.errors import BadInput
-from statewatch.yamlfile import Document, Location, Mistakes
+from statewatch.core import yamlfile
+from statewatch.core.errors import BadInput
+from statewatch.core.yamlfile import Document, Location, Mistakes
 
 _PATHS = ("pg_tls_cert", "pg_tls_key", "signing_key")
 

@@ -11,7 +11,7 @@ from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address, ip_netw
 from starlette.requests import Request
 
 from statewatch.config.settings import Address
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 SESSION_COOKIE = "statewatch_session"
 SESSION_SECONDS = 8 * 3600

@@ -20,8 +20,8 @@ from statewatch.console.access import SESSION_COOKIE, Access
 from statewatch.console.overview import count_silent, overview
 from statewatch.console.query import Query
 from statewatch.console.rendering import templates
-from statewatch.documents import Document
-from statewatch.errors import BadInput, StatewatchError
+from statewatch.core.documents import Document
+from statewatch.core.errors import BadInput, StatewatchError
 from statewatch.ledger import approvals, reading
 
 Result = TypeVar("Result")

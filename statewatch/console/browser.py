@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from statewatch.console.access import asks_for_loopback
-from statewatch.errors import LimitExceeded, StatewatchError
+from statewatch.core.errors import LimitExceeded, StatewatchError
 
 CSRF_COOKIE = "statewatch_csrf"
 HEADERS = {

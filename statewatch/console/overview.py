@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from statewatch.console.query import Query
 from statewatch.console.silent import SilentCounts
-from statewatch.documents import Document
+from statewatch.core.documents import Document
+from statewatch.core.model import now
 from statewatch.ledger import reading
-from statewatch.model import now
 
 KINDS = ("wrong", "missing", "extra")
 _RULES_SHOWN = 8

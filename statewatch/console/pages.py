@@ -5,11 +5,11 @@ from typing import NamedTuple, get_args
 
 from statewatch.console.query import Query
 from statewatch.console.rules import RuleTexts
-from statewatch.documents import Document
-from statewatch.errors import NotFound
+from statewatch.core.documents import Document
+from statewatch.core.errors import NotFound
+from statewatch.core.model import Call, Decision, Run, Verdict
 from statewatch.ledger import approvals, reading, verifying
 from statewatch.ledger.reading import Connection
-from statewatch.model import Call, Decision, Run, Verdict
 from statewatch.reliability.recorded import read_ledger
 from statewatch.reliability.summary import GROUPINGS, summarize
 

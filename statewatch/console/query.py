@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 
 from starlette.requests import Request
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.ledger.reading import Filter, Place
 from statewatch.ledger.times import parse_time
 

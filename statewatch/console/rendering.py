@@ -6,8 +6,8 @@ from urllib.parse import quote, urlencode
 
 from jinja2 import Environment, PackageLoader
 
-from statewatch import jsontext
-from statewatch.records import Change
+from statewatch.core import jsontext
+from statewatch.core.records import Change
 from statewatch.reliability.page import environment
 
 _LONGEST_VALUE = 20_000  # characters

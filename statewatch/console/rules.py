@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from statewatch import jsontext
-from statewatch.errors import BadInput
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput
 from statewatch.policy import Policy, parse_policies
 
 

@@ -9,7 +9,7 @@ import uvicorn
 from statewatch.config.settings import Address
 from statewatch.console.access import Access
 from statewatch.console.app import build_app
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.telemetry.logs import configure_logging
 
 

@@ -9,14 +9,15 @@ from typing import Any, Self
 import psycopg
 
 from statewatch.config.settings import Settings
+from statewatch.core import sqlstates
+from statewatch.core.errors import QueryFailed, Unavailable
+from statewatch.core.records import Catalog, Change, Row, Table
 from statewatch.database import checks
 from statewatch.database.catalog import Relation, catalog_of, read_relations
 from statewatch.database.connections import Connection, OwnConnection
 from statewatch.database.images import Images, changes_from
-from statewatch.database.reader import CONNECTION_FAILURE, ConnectionReader, search_path
-from statewatch.errors import QueryFailed, Unavailable
+from statewatch.database.reader import ConnectionReader, search_path
 from statewatch.policy.reader import Query, Reader
-from statewatch.records import Catalog, Change, Row, Table
 
 _READERS = 3
 _SETTLE_SECONDS = 60
@@ -83,7 +84,7 @@ class ApplicationDatabase:
                 reader = ConnectionReader(connection, self.catalog.schemas, self._seconds)
                 return await reader.read(queries)
         except Unavailable as error:
-            raise QueryFailed(CONNECTION_FAILURE, str(error)) from None
+            raise QueryFailed(sqlstates.CONNECTION_FAILURE, str(error)) from None
 
     async def lock(self, keys: Sequence[str]) -> None:
         """Nothing commits from here."""
@@ -125,9 +126,13 @@ class ApplicationDatabase:
             await self.load(always=True)
             return changes_from(images, self._relations)
         except Unavailable as error:
-            raise QueryFailed(CONNECTION_FAILURE, "the catalog is out of reach") from error
+            raise QueryFailed(
+                sqlstates.CONNECTION_FAILURE, "the catalog is out of reach"
+            ) from error
         except (LookupError, ValueError) as error:
-            raise QueryFailed("55000", "its rows do not fit the table's definition") from error
+            raise QueryFailed(
+                sqlstates.NOT_IN_PREREQUISITE_STATE, "its rows do not fit the table's definition"
+            ) from error
 
     async def transaction_committed(self, xid: str) -> bool | None:
         deadline = time.monotonic() + _SETTLE_SECONDS

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import psycopg
 
-from statewatch.records import Catalog, Column, Table
+from statewatch.core.records import Catalog, Column, Table
 
 # None of these queries may lock a table: the gate runs them while a client holds locks that a
 # migration could be waiting for. That rules out pg_get_expr, hence the look into `adbin`.

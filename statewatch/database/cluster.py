@@ -17,7 +17,7 @@ from typing import Any, Self
 
 import psycopg
 
-from statewatch.errors import Unavailable
+from statewatch.core.errors import Unavailable
 
 OLDEST_VERSION = 15
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

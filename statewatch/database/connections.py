@@ -9,7 +9,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from statewatch.errors import BadInput, Unavailable
+from statewatch.core.errors import BadInput, Unavailable
 
 Connection = psycopg.AsyncConnection[Any]
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import compress
 
+from statewatch.core.netting import changes_between
+from statewatch.core.records import Change, Row, Table
+from statewatch.core.values import parse_record, to_json
 from statewatch.database.catalog import Relation
-from statewatch.netting import changes_between
-from statewatch.records import Change, Row, Table
-from statewatch.values import parse_record, to_json
 
 _WORTH_CSV = 4  # rows
 _CSV_FIELD = csv.field_size_limit()

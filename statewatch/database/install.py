@@ -10,8 +10,8 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
+from statewatch.core.errors import BadInput
 from statewatch.database.connections import connect
-from statewatch.errors import BadInput
 
 LEDGER_ROLE = "statewatch_ledger"
 

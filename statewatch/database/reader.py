@@ -8,11 +8,10 @@ from psycopg import postgres
 from psycopg.types.none import NoneDumper
 from psycopg.types.string import StrDumper
 
-from statewatch.errors import QueryFailed
+from statewatch.core import sqlstates
+from statewatch.core.errors import QueryFailed
+from statewatch.core.records import Row
 from statewatch.policy.reader import Query
-from statewatch.records import Row
-
-CONNECTION_FAILURE = "08006"
 
 # Policy SQL shares its session with the client, so whatever could change its answer is set anew.
 _PINNED = {
@@ -91,7 +90,13 @@ class ConnectionReader:
 
     def _failure(self, error: psycopg.Error | UnicodeError, index: int) -> QueryFailed:
         if self._connection.closed:
-            return QueryFailed(CONNECTION_FAILURE, "the connection to PostgreSQL was lost", index)
+            return QueryFailed(
+                sqlstates.CONNECTION_FAILURE, "the connection to PostgreSQL was lost", index
+            )
         if isinstance(error, psycopg.Error) and error.sqlstate:
             return QueryFailed(error.sqlstate, error.diag.message_primary or "", index)
-        return QueryFailed("22021", "a value holds a character that PostgreSQL cannot store", index)
+        return QueryFailed(
+            sqlstates.CHARACTER_NOT_IN_REPERTOIRE,
+            "a value holds a character that PostgreSQL cannot store",
+            index,
+        )

@@ -5,9 +5,9 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
+from statewatch.core.records import Catalog, Change
 from statewatch.database.catalog import Relation, read_relations
 from statewatch.database.images import changes_from
-from statewatch.records import Catalog, Change
 
 _INSTALL = """
 create temp table statewatch_scratch (relid oid, before text, after text);

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Protocol
 import orjson
 
 from statewatch.config.settings import Limits
+from statewatch.core import sqlstates
+from statewatch.core.errors import CommitLost, QueryFailed
+from statewatch.core.model import Unjudged
+from statewatch.core.records import Change, Row
 from statewatch.database.application import ApplicationDatabase
 from statewatch.database.images import fewest_records, images_from
 from statewatch.database.reader import PIN_SETTINGS, time_limit
-from statewatch.errors import CommitLost, QueryFailed
-from statewatch.model import Unjudged
 from statewatch.policy.reader import Query
-from statewatch.records import Change, Row
 from statewatch.runs.commits import too_many_records
 from statewatch.runs.ports import Captured
 
@@ -146,7 +147,9 @@ class GatedTransaction:
         steps = self._checking(queries, [query.sql for query in queries])
         results = (await self._run_checks([*steps, _RELEASE], len(queries)))[2:-2]
         if any(CUT_OFF in rows for rows in results):
-            raise QueryFailed("54000", "a rule's query returned too many rows")
+            raise QueryFailed(
+                sqlstates.PROGRAM_LIMIT_EXCEEDED, "a rule's query returned too many rows"
+            )
         return [
             [
                 tuple([None if cell is None else cell.decode() for cell in cells(row)])
@@ -157,7 +160,9 @@ class GatedTransaction:
 
     async def lock(self, keys: Sequence[str]) -> None:
         if self._taken.get("isolation") == _HIDES_COMMITS:
-            raise QueryFailed("0A000", "`lock` needs READ COMMITTED or SERIALIZABLE")
+            raise QueryFailed(
+                sqlstates.FEATURE_NOT_SUPPORTED, "`lock` needs READ COMMITTED or SERIALIZABLE"
+            )
         slots = ",".join(str(zlib.crc32(key.encode()) % _LOCK_SLOTS) for key in keys)
         lock = Step(
             "select statewatch.take_locks($1, $2::integer[])",
@@ -197,7 +202,10 @@ class GatedTransaction:
     def _time_left(self) -> bytes:
         if (left := self._deadline - time.monotonic()) <= 0:
             limit = self._limits.judge_seconds
-            raise QueryFailed("57014", f"judging took more than {limit:g} s (limits.judge_seconds)")
+            raise QueryFailed(
+                sqlstates.QUERY_CANCELED,
+                f"judging took more than {limit:g} s (limits.judge_seconds)",
+            )
         return time_limit(left)
 
     def _checking(self, queries: Sequence[Query], texts: Sequence[str]) -> list[Step]:

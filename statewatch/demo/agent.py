@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import httpx
 
-from statewatch.errors import BadInput, StatewatchError, Unavailable
+from statewatch.core.errors import BadInput, StatewatchError, Unavailable
 
 PROTOCOL = "2025-06-18"
 Ending = Literal["completed", "handoff"]

@@ -18,9 +18,9 @@ import httpx
 import psycopg
 from psycopg.sql import SQL, Identifier
 
+from statewatch.core.errors import Unavailable
 from statewatch.database.cluster import STOP_SIGNALS, Cluster, uninterrupted
 from statewatch.database.install import Installation, install
-from statewatch.errors import Unavailable
 
 ANY_PORT = "127.0.0.1:0"
 Entry = dict[str, Any]

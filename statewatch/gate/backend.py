@@ -10,8 +10,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from statewatch.core import sqlstates
+from statewatch.core.errors import QueryFailed
 from statewatch.database.transaction import CUT_OFF, Rows, Step
-from statewatch.errors import QueryFailed
 from statewatch.gate import wire
 from statewatch.gate.steps import RawStep, StepWriter
 from statewatch.gate.wire import length_at
@@ -306,7 +307,7 @@ class Backend(asyncio.Protocol):
             kind == wire.NOTICE
             and request.adopts
             and not request.began
-            and wire.fields(message)["C"] == "25001"
+            and wire.fields(message)["C"] == sqlstates.ACTIVE_TRANSACTION
         ):
             self._relay(message)
 
@@ -324,10 +325,10 @@ class Backend(asyncio.Protocol):
 
     def _failed(self, message: bytes, head: Request) -> None:
         found = wire.fields(message)
-        sqlstate = found.get("C", "XX000")
-        if sqlstate == "57014" and self.instead_of_cancel:
+        sqlstate = found.get("C", sqlstates.INTERNAL_ERROR)
+        if sqlstate == sqlstates.QUERY_CANCELED and self.instead_of_cancel:
             message = self.instead_of_cancel
-            found, sqlstate = wire.fields(message), "55P03"
+            found, sqlstate = wire.fields(message), sqlstates.LOCK_NOT_AVAILABLE
         self.copying = False
         if found.get("V") != "ERROR":  # the server is hanging up
             hidden = type(head) is _Flight

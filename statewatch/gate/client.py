@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
+from statewatch.core import sqlstates
 from statewatch.gate import wire
 from statewatch.gate.backend import Backend
 
@@ -36,7 +37,7 @@ class Client(asyncio.Protocol):
         try:
             self.inbox.extend(self._splitter.feed(data))
         except wire.ProtocolError as error:
-            self.hang_up("08P01", str(error))
+            self.hang_up(sqlstates.PROTOCOL_VIOLATION, str(error))
             return
         self.on_messages()
         if self.inbox and self._waiting_bytes > _MOST_WAITING_BYTES and not self.closed:

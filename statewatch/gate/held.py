@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
+from statewatch.core import sqlstates
+from statewatch.core.errors import QueryFailed
 from statewatch.database.transaction import Ending, GatedTransaction, Step
-from statewatch.errors import QueryFailed
 from statewatch.gate import wire
 from statewatch.gate.backend import Backend, Interrupted, Owner
 from statewatch.gate.services import Services
@@ -96,7 +97,7 @@ class HeldBackend:
     async def _release_guard(self, transaction: GatedTransaction) -> None:
         captured = await transaction.captured(await transaction.take(flush=True))
         if captured.changes or captured.blind_spots or transaction.xid != self._xid:
-            raise QueryFailed("XX000", "it holds changes that were not judged")
+            raise QueryFailed(sqlstates.INTERNAL_ERROR, "it holds changes that were not judged")
 
     async def _acquire(self, patience: float, *, finally_: bool) -> Backend:
         loop = asyncio.get_running_loop()
@@ -117,7 +118,7 @@ class HeldBackend:
             text = (
                 f"another transaction of the run took over {seconds:g} s (limits.held_wait_seconds)"
             )
-            raise QueryFailed("55P03", text) from None
+            raise QueryFailed(sqlstates.LOCK_NOT_AVAILABLE, text) from None
         finally:
             timer.cancel()
         try:
@@ -140,7 +141,9 @@ class HeldBackend:
         try:
             backend, _ = await self._services.connect(parameters)
         except LoginFailed as error:
-            raise QueryFailed("57P03", f"cannot connect to PostgreSQL: {error}") from None
+            raise QueryFailed(
+                sqlstates.CANNOT_CONNECT_NOW, f"cannot connect to PostgreSQL: {error}"
+            ) from None
         self._backend = backend
         backend.reports_parameters = backend.steps.trusted = False
         why = f"it was held for more than {seconds:g} s (limits.held_seconds)"
@@ -158,4 +161,6 @@ class HeldBackend:
 
     def _gone(self) -> QueryFailed:
         why = self._lost or "the connection to PostgreSQL broke"
-        return QueryFailed("55000", f"the run's transaction is rolled back, as {why}")
+        return QueryFailed(
+            sqlstates.NOT_IN_PREREQUISITE_STATE, f"the run's transaction is rolled back, as {why}"
+        )

@@ -12,7 +12,8 @@ from pathlib import Path
 from scramp import ScramException, ScramMechanism
 
 from statewatch.config.settings import Settings
-from statewatch.errors import BadInput
+from statewatch.core import sqlstates
+from statewatch.core.errors import BadInput
 from statewatch.gate import wire
 from statewatch.gate.handshake import Handshake, channel_binding
 from statewatch.gate.upstream import LoginFailed
@@ -74,9 +75,14 @@ class Doorkeeper:
             else:
                 break
         if code >> 16 != 3:
-            raise LoginFailed("the gate speaks version 3 of the protocol", "0A000")
+            raise LoginFailed(
+                "the gate speaks version 3 of the protocol", sqlstates.FEATURE_NOT_SUPPORTED
+            )
         if self._tls and not secure:
-            raise LoginFailed("this gate demands TLS; connect with sslmode=require", "28000")
+            raise LoginFailed(
+                "this gate demands TLS; connect with sslmode=require",
+                sqlstates.INVALID_AUTHORIZATION,
+            )
         startup = _negotiate(client, code & 0xFFFF, packet[4:])
         if self._verifier:
             await self._check_password(client, self._verifier)
@@ -118,7 +124,9 @@ class Doorkeeper:
         client_key = bytes(a ^ b for a, b in zip(given, signature, strict=True))
         knows = hmac.compare_digest(hashlib.sha256(client_key).digest(), stored_key)
         if not knows or answer != b"c=%s,r=%s" % (b64encode(channel), nonce):
-            raise LoginFailed("password authentication failed (pg_password)", "28P01")
+            raise LoginFailed(
+                "password authentication failed (pg_password)", sqlstates.INVALID_PASSWORD
+            )
         verdict = b"v=" + b64encode(hmac.digest(server_key, signed, "sha256"))
         client.write(wire.message(b"R", b"\0\0\0\x0c" + verdict))
 
@@ -135,5 +143,7 @@ def _negotiate(client: Handshake, minor: int, body: bytes) -> Startup:
         version = (wire.VERSION_3 | minor).to_bytes(4)
         client.write(wire.message(b"v", version + len(extensions).to_bytes(4) + names))
     if parameters.pop(b"replication", b"0").lower() not in (b"0", b"off", b"false", b"no"):
-        raise LoginFailed("replication does not pass through the gate", "0A000")
+        raise LoginFailed(
+            "replication does not pass through the gate", sqlstates.FEATURE_NOT_SUPPORTED
+        )
     return Startup({k: v for k, v in parameters.items() if k not in extensions}, minor)

@@ -12,7 +12,8 @@ from typing import Any
 
 import structlog
 
-from statewatch.errors import CommitLost
+from statewatch.core import sqlstates
+from statewatch.core.errors import CommitLost
 from statewatch.gate import wire
 from statewatch.gate.backend import Backend, Interrupted
 from statewatch.gate.client import Client
@@ -75,7 +76,9 @@ class Pump:
         if backend is self.client.own:
             self.client.hang_up()
         else:
-            self.client.hang_up("57P01", "the transaction of this connection's run was rolled back")
+            self.client.hang_up(
+                sqlstates.ADMIN_SHUTDOWN, "the transaction of this connection's run was rolled back"
+            )
         self._awaiting_ready = False
 
     def make_way(self, *, finally_: bool) -> None:
@@ -88,7 +91,10 @@ class Pump:
         ):
             self._start(self._recovering(tx.move(None)))
         elif finally_:
-            self.client.hang_up("25P03", "the run ended while this transaction was open")
+            self.client.hang_up(
+                sqlstates.IDLE_IN_TRANSACTION_TIMEOUT,
+                "the run ended while this transaction was open",
+            )
 
     # The pump itself.
 
@@ -110,7 +116,7 @@ class Pump:
             try:
                 work = self._handlers[kind](message)
             except (LookupError, ValueError, struct.error):
-                self.client.hang_up("08P01", "invalid message from the client")
+                self.client.hang_up(sqlstates.PROTOCOL_VIOLATION, "invalid message from the client")
                 break
             if work:
                 self._start(work)
@@ -128,7 +134,9 @@ class Pump:
             self._end()
         except Exception:
             structlog.get_logger().exception("the gate dropped a connection")
-            self.client.hang_up("XX000", "internal error; the sidecar's log has more")
+            self.client.hang_up(
+                sqlstates.INTERNAL_ERROR, "internal error; the sidecar's log has more"
+            )
             self._end()
         self.task = None
         self._advance()

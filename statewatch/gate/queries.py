@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from statewatch.core import sqlstates
+from statewatch.core.errors import QueryFailed
 from statewatch.database.transaction import Step
-from statewatch.errors import QueryFailed
 from statewatch.gate import wire
 from statewatch.gate.backend import Watched
 from statewatch.gate.client import Client
@@ -97,7 +98,10 @@ class QueryRun:
             await tx.backend.run([*guard, RawStep(wire.definition(sql), parse_only=True)])
         except QueryFailed as failure:
             # That routine's one complaint comes after parsing: there are several statements.
-            malformed = failure.sqlstate == "42601" and failure.routine != "exec_parse_message"
+            malformed = (
+                failure.sqlstate == sqlstates.SYNTAX_ERROR
+                and failure.routine != "exec_parse_message"
+            )
         if in_block:
             await tx.backend.run(
                 [Step("rollback to statewatch_syntax"), Step("release statewatch_syntax")]

@@ -6,6 +6,7 @@ import secrets
 import socket
 from contextlib import suppress
 
+from statewatch.core import sqlstates
 from statewatch.gate import wire
 from statewatch.gate.client import Client
 from statewatch.gate.handshake import Handshake
@@ -41,7 +42,7 @@ class Gate:
         if working:
             await asyncio.wait(working, timeout=self._services.settings.limits.judge_seconds)
         for session in list(self._sessions.values()):
-            session.client.hang_up("57P01", "the sidecar is shutting down")
+            session.client.hang_up(sqlstates.ADMIN_SHUTDOWN, "the sidecar is shutting down")
             session.client.own.close()
 
     async def watch_waits(self) -> None:
@@ -62,11 +63,14 @@ class Gate:
                 return await self._open_session(client, admitted)
             await self._cancel(admitted)
         except TimeoutError:
-            failure = "57014", f"no login within {seconds:g} s (limits.login_seconds)"
+            failure = (
+                sqlstates.QUERY_CANCELED,
+                f"no login within {seconds:g} s (limits.login_seconds)",
+            )
         except LoginFailed as error:
             failure = error.sqlstate, str(error)
         except wire.ProtocolError as error:
-            failure = "08P01", str(error)
+            failure = sqlstates.PROTOCOL_VIOLATION, str(error)
         except OSError:
             pass
         if failure:
@@ -79,7 +83,7 @@ class Gate:
         # libpq names the user when it is given no database.
         if asked and asked not in (database.encode(), parameters.get(b"user")):
             text = f'this gate leads to the database "{database}", and to no other'
-            raise LoginFailed(text, "3D000")
+            raise LoginFailed(text, sqlstates.INVALID_CATALOG_NAME)
         backend, greeting = await upstream.connect(parameters)
         # The real process id, since notifications and pg_backend_pid() show it too.
         key = backend.pid.to_bytes(4) + secrets.token_bytes(32 if startup.minor_version >= 2 else 4)

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from statewatch.config.settings import Settings
+from statewatch.core import sqlstates
+from statewatch.core.errors import Unavailable
 from statewatch.database.application import ApplicationDatabase
 from statewatch.database.transaction import Ending, GatedTransaction
-from statewatch.errors import Unavailable
 from statewatch.gate.backend import Backend
 from statewatch.gate.upstream import LoginFailed, Upstream
 
@@ -22,7 +23,7 @@ class Services:
         try:
             options = await self.database.own.options()
         except Unavailable as error:
-            raise LoginFailed(str(error), "57P03") from None
+            raise LoginFailed(str(error), sqlstates.CANNOT_CONNECT_NOW) from None
         if self._upstream is None or self._upstream.options != options:
             self._upstream = Upstream(options)
         return self._upstream

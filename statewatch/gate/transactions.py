@@ -10,8 +10,9 @@ from contextlib import suppress
 
 import structlog
 
+from statewatch.core import sqlstates
+from statewatch.core.errors import QueryFailed
 from statewatch.database.transaction import Ending, Step
-from statewatch.errors import QueryFailed
 from statewatch.gate import wire
 from statewatch.gate.backend import ClientsError, Interrupted
 from statewatch.gate.client import Client
@@ -23,7 +24,7 @@ from statewatch.gate.steps import RawStep
 from statewatch.gate.turn import READ_ONLY, TurnSteps
 from statewatch.runs.live import LiveRun
 from statewatch.runs.outcomes import is_transient
-from statewatch.runs.refusals import CHECK_VIOLATION, Refusal
+from statewatch.runs.refusals import Refusal
 from statewatch.runs.writes import Claim, Writes
 
 _BEGIN, _ROLLBACK = Step("begin"), Step("rollback")
@@ -36,9 +37,11 @@ _CHAINED = Step("commit and chain", clients=True)
 
 # What the client is told instead of the error of one of the gate's own statements.
 _CAUSES = {
-    "57014": "the commit was canceled, or timed out",
-    "57P03": "this sidecar has lost its lease on the ledger; try again",
-    "25006": "a transaction that has written cannot be judged once it is read-only",
+    sqlstates.QUERY_CANCELED: "the commit was canceled, or timed out",
+    sqlstates.CANNOT_CONNECT_NOW: "this sidecar has lost its lease on the ledger; try again",
+    sqlstates.READ_ONLY_TRANSACTION: (
+        "a transaction that has written cannot be judged once it is read-only"
+    ),
 }
 
 
@@ -198,7 +201,10 @@ class Transactions:
         elif self.hold:
             await self.backend.run(progress.history)
         elif (await self.backend.run([*progress.history, _WROTE]))[-1]:
-            raise QueryFailed("25006", "a statement that set something wrote when it was repeated")
+            raise QueryFailed(
+                sqlstates.READ_ONLY_TRANSACTION,
+                "a statement that set something wrote when it was repeated",
+            )
 
     async def refuse(self, sqlstate: str, text: str) -> None:
         """Fail the statement that was about to run, and with it the transaction."""
@@ -213,11 +219,18 @@ class Transactions:
         if traits.kind is Kind.TWO_PHASE:
             await self.backend.run(())
             await self.rollback()
-            await self.refuse(CHECK_VIOLATION, "a gated transaction cannot be prepared; use COMMIT")
+            await self.refuse(
+                sqlstates.CHECK_VIOLATION, "a gated transaction cannot be prepared; use COMMIT"
+            )
         if traits.kind is Kind.RESERVED:
-            await self.refuse("42939", "savepoint names that begin with statewatch_ are the gate's")
+            await self.refuse(
+                sqlstates.RESERVED_NAME,
+                "savepoint names that begin with statewatch_ are the gate's",
+            )
         if traits.kind is Kind.SAVEPOINT:
-            await self.refuse("25P01", "savepoints can only be used in transaction blocks")
+            await self.refuse(
+                sqlstates.NO_ACTIVE_TRANSACTION, "savepoints can only be used in transaction blocks"
+            )
         if traits.kind in (Kind.BEGIN, Kind.MODES):
             return await self._begin(statement)
         if was is not State.OPEN:
@@ -225,8 +238,13 @@ class Transactions:
                 self.wrap()
             await self.backend.run(())
             if traits.chain:
-                await self.refuse("25P01", "AND CHAIN can only be used in transaction blocks")
-            self._client.report("WARNING", "25P01", "there is no transaction in progress")
+                await self.refuse(
+                    sqlstates.NO_ACTIVE_TRANSACTION,
+                    "AND CHAIN can only be used in transaction blocks",
+                )
+            self._client.report(
+                "WARNING", sqlstates.NO_ACTIVE_TRANSACTION, "there is no transaction in progress"
+            )
         begin, held = self.progress.begin, self.hold is not None
         committing = traits.kind is Kind.COMMIT and not self.progress.failed
         chain = traits.chain and not held
@@ -244,7 +262,9 @@ class Transactions:
                 await self.backend.run(self._turn_steps.rollback if self.hold else steps)
                 break
             except QueryFailed as failure:
-                if failure.sqlstate != "57014":  # a stray cancel is no reason to give up
+                if (
+                    failure.sqlstate != sqlstates.QUERY_CANCELED
+                ):  # a stray cancel is no reason to give up
                     raise ConnectionError("cannot roll back") from failure
         self._finished()
 
@@ -268,7 +288,8 @@ class Transactions:
             cause = _CAUSES.get(state, f"SQLSTATE {state} stopped the commit before it was judged")
             self._client.retract(refused=True)
             self._tell(
-                state if is_transient(state) else CHECK_VIOLATION, f"nothing was saved: {cause}"
+                state if is_transient(state) else sqlstates.CHECK_VIOLATION,
+                f"nothing was saved: {cause}",
             )
         else:
             if refusal is None:
@@ -319,7 +340,9 @@ class Transactions:
     async def _begin(self, statement: Statement) -> bytes:
         traits = statement.traits
         if self.progress.failed:
-            await self.refuse("25P02", "the transaction is aborted; roll it back")
+            await self.refuse(
+                sqlstates.IN_FAILED_TRANSACTION, "the transaction is aborted; roll it back"
+            )
         steps: list[Step | RawStep] = [RawStep(wire.definition(statement.text))]
         if self.hold:  # whose isolation level is set
             steps = [READ_ONLY] if traits.read_only else []
@@ -331,7 +354,11 @@ class Transactions:
         if traits.kind is Kind.MODES:
             return b"SET"
         if self.state is State.OPEN:
-            self._client.report("WARNING", "25001", "there is already a transaction in progress")
+            self._client.report(
+                "WARNING",
+                sqlstates.ACTIVE_TRANSACTION,
+                "there is already a transaction in progress",
+            )
         self.state = State.OPEN
         return b"BEGIN" if traits.verb == b"begin" else b"START TRANSACTION"
 

@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from statewatch.core.errors import QueryFailed
 from statewatch.database.transaction import BYTEA, Ending, Step, cells
-from statewatch.errors import QueryFailed
 from statewatch.gate.backend import Backend
 from statewatch.gate.steps import RawStep
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from scramp import ScramClient, ScramException
 
+from statewatch.core import sqlstates
 from statewatch.gate import wire
 from statewatch.gate.backend import Backend
 from statewatch.gate.handshake import Handshake, channel_binding
@@ -22,7 +23,7 @@ _METHODS = {_OK: "none", _CLEARTEXT: "password", _MD5: "md5", _SASL: "scram-sha-
 
 
 class LoginFailed(Exception):
-    def __init__(self, text: str, sqlstate: str = "08001") -> None:
+    def __init__(self, text: str, sqlstate: str = sqlstates.UNABLE_TO_CONNECT) -> None:
         super().__init__(text)
         self.sqlstate = sqlstate
 
@@ -46,8 +47,15 @@ class Upstream:
             try:
                 return await self._attempt(parameters, tls)
             except LoginFailed as error:
-                failure = failure if failure and error.sqlstate == "28000" else error
-                if error.sqlstate not in ("08001", "28000"):
+                failure = (
+                    failure
+                    if failure and error.sqlstate == sqlstates.INVALID_AUTHORIZATION
+                    else error
+                )
+                if error.sqlstate not in (
+                    sqlstates.UNABLE_TO_CONNECT,
+                    sqlstates.INVALID_AUTHORIZATION,
+                ):
                     break
         raise failure or LoginFailed("no way to connect")
 
@@ -203,7 +211,7 @@ async def _reply(server: Handshake) -> tuple[bytes, bytes]:
     kind, body = await server.message()
     if kind == b"E":
         found = wire.fields(wire.message(kind, body))
-        raise LoginFailed(found.get("M", "it refused"), found.get("C", "08001"))
+        raise LoginFailed(found.get("M", "it refused"), found.get("C", sqlstates.UNABLE_TO_CONNECT))
     return kind, body
 
 

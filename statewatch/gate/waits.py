@@ -6,7 +6,8 @@ That run may itself be waiting for its turn, a cycle that PostgreSQL cannot see.
 from collections.abc import Iterable
 from contextlib import suppress
 
-from statewatch.errors import Unavailable
+from statewatch.core import sqlstates
+from statewatch.core.errors import Unavailable
 from statewatch.gate import wire
 from statewatch.gate.backend import Backend
 from statewatch.gate.services import Services
@@ -49,5 +50,7 @@ class Watchdog:
                 for (pid,) in await cursor.fetchall():
                     backend = stalled[pid]
                     if backend.pending and backend.flushes == earlier[backend]:
-                        backend.instead_of_cancel = wire.report("ERROR", "55P03", text)
+                        backend.instead_of_cancel = wire.report(
+                            "ERROR", sqlstates.LOCK_NOT_AVAILABLE, text
+                        )
                         backend.cancel()

@@ -3,12 +3,12 @@
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from statewatch import jsontext
-from statewatch.errors import BadInput, Conflict, NotFound
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput, Conflict, NotFound
+from statewatch.core.model import Decision
 from statewatch.ledger.decoding import decode_decision
 from statewatch.ledger.format import label
 from statewatch.ledger.reading import Connection
-from statewatch.model import Decision
 
 State = Literal["pending", "approved", "denied", "used", "expired"]
 

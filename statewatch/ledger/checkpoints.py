@@ -10,7 +10,7 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 _TEXT = re.compile(r"\b(\d{1,18}):([0-9a-f]{64})(?::([0-9a-f]{128}))?\b(?!:)", re.IGNORECASE)
 _MAKE_ONE = "`statewatch audit keygen PATH` makes a pair."

@@ -6,10 +6,10 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from statewatch import jsontext
-from statewatch.documents import Document
-from statewatch.model import Approval, ApprovalNeed, Call, Decision, Finding, Run, Unjudged
-from statewatch.records import Change, Column, Table
+from statewatch.core import jsontext
+from statewatch.core.documents import Document
+from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Finding, Run, Unjudged
+from statewatch.core.records import Change, Column, Table
 
 RUN_ENTRIES = """
     select body from statewatch.entries where run = %s and kind <> 'approval' order by seq

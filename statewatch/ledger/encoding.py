@@ -7,12 +7,12 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from statewatch import jsontext
-from statewatch.documents import Document, call_document, finding_document, unjudged_document
+from statewatch.core import jsontext
+from statewatch.core.documents import Document, call_document, finding_document, unjudged_document
+from statewatch.core.model import UNATTRIBUTED, Call, Decision, Run, now
+from statewatch.core.records import Change, Column, Table
+from statewatch.core.redaction import Redaction
 from statewatch.ledger.format import ROWS, VERSION, ascii_json, label
-from statewatch.model import UNATTRIBUTED, Call, Decision, Run, now
-from statewatch.records import Change, Column, Table
-from statewatch.redaction import Redaction
 
 if TYPE_CHECKING:
     from statewatch.policy import PolicySet

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any, BinaryIO, NamedTuple
 
-from statewatch import jsontext
-from statewatch.documents import Document, change_document
+from statewatch.core import jsontext
+from statewatch.core.documents import Document, change_document
+from statewatch.core.redaction import Redaction
 from statewatch.ledger.decoding import decode_changes
 from statewatch.ledger.format import ROWS
 from statewatch.ledger.reading import EVERYTHING, Connection, Filter, snapshot, stream
 from statewatch.ledger.verifying import PROGRESS_STEP, Progress
-from statewatch.redaction import Redaction
 
 _ENTRIES = """
     select seq, coalesce(

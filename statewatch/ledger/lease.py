@@ -9,10 +9,10 @@ from datetime import datetime
 
 import structlog
 
-from statewatch.errors import Conflict, Unavailable
+from statewatch.core.errors import Conflict, Unavailable
+from statewatch.core.model import Run
 from statewatch.ledger.format import label
 from statewatch.ledger.link import Link
-from statewatch.model import Run
 
 log = structlog.get_logger()
 

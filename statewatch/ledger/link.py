@@ -9,8 +9,8 @@ from typing import Any
 
 import psycopg
 
+from statewatch.core.errors import StatewatchError, Unavailable
 from statewatch.database.connections import connect_async
-from statewatch.errors import StatewatchError, Unavailable
 
 # The races here are settled by row locks, whatever the database's defaults are. Every statement
 # has an index to use, and must keep to it in plans that were made while the tables were small.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.ledger.exporting import Exported, json_line
 from statewatch.ledger.reading import Connection
 from statewatch.ledger.verifying import PROGRESS_STEP, Progress, check_start

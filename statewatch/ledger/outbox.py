@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import structlog
 
-from statewatch.errors import Unavailable
+from statewatch.core.errors import Unavailable
+from statewatch.core.model import now
 from statewatch.ledger.encoding import Encoder
 from statewatch.ledger.lease import Lease
 from statewatch.ledger.link import Link
-from statewatch.model import now
 
 log = structlog.get_logger()
 

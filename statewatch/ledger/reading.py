@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import psycopg
 from psycopg import errors
 
-from statewatch import jsontext
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput, StatewatchError, Unavailable
+from statewatch.core.model import Decision, Ending, Origin, Run, Verdict
 from statewatch.database import connections
-from statewatch.errors import BadInput, StatewatchError, Unavailable
 from statewatch.ledger import decoding
 from statewatch.ledger.format import ROWS, label
-from statewatch.model import Decision, Ending, Origin, Run, Verdict
 
 Connection = psycopg.Connection[Any]
 Place = tuple[datetime, int]  # the `at` and `seq` of the last row of the page before

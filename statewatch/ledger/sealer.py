@@ -6,8 +6,8 @@ from collections.abc import Callable
 import structlog
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from statewatch.documents import Document
-from statewatch.errors import Unavailable
+from statewatch.core.documents import Document
+from statewatch.core.errors import Unavailable
 from statewatch.ledger.checkpoints import Checkpoint
 from statewatch.ledger.format import GENESIS, label
 from statewatch.ledger.link import Link

@@ -8,13 +8,13 @@ from typing import Any
 from rich.cells import cell_len
 from typer import style
 
-from statewatch import jsontext
-from statewatch.documents import change_document
+from statewatch.core import jsontext
+from statewatch.core.documents import change_document
+from statewatch.core.model import Decision, Finding, Run, Unjudged
+from statewatch.core.records import Change
+from statewatch.core.redaction import Redaction
 from statewatch.ledger.approvals import ApprovalRequest
 from statewatch.ledger.reading import RunSummary
-from statewatch.model import Decision, Finding, Run, Unjudged
-from statewatch.records import Change
-from statewatch.redaction import Redaction
 
 _COLOURS = {
     **dict.fromkeys(("pass", "ok", "allowed", "approved", "used", "insert"), "green"),

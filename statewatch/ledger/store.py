@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from statewatch import jsontext
 from statewatch.config.settings import Settings
-from statewatch.errors import Unavailable
+from statewatch.core import jsontext
+from statewatch.core.errors import Unavailable
+from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run
+from statewatch.core.redaction import Redaction
 from statewatch.ledger import approvals, decoding
 from statewatch.ledger.checkpoints import load_private_key
 from statewatch.ledger.encoding import Encoder
@@ -22,8 +24,6 @@ from statewatch.ledger.outbox import Outbox
 from statewatch.ledger.reading import INSTALLED, explain
 from statewatch.ledger.sealer import Sealer
 from statewatch.ledger.webhook import Webhook
-from statewatch.model import Approval, ApprovalNeed, Call, Decision, Run
-from statewatch.redaction import Redaction
 
 if TYPE_CHECKING:
     from statewatch.policy import PolicySet

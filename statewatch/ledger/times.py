@@ -3,8 +3,8 @@
 import re
 from datetime import UTC, datetime, timedelta
 
-from statewatch.errors import BadInput
-from statewatch.model import now
+from statewatch.core.errors import BadInput
+from statewatch.core.model import now
 
 _UNITS = {
     **dict.fromkeys(("s", "sec", "second", "seconds"), 1),

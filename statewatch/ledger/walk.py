@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.ledger.checkpoints import Checkpoint
 from statewatch.ledger.format import VERSION, head_of, link
 

@@ -6,9 +6,9 @@ import ssl
 
 import structlog
 
-from statewatch import jsontext
 from statewatch.config.units import is_http_url
-from statewatch.errors import BadInput
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput
 from statewatch.ledger.approvals import ApprovalRequest
 
 log = structlog.get_logger()

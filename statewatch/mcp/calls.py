@@ -5,18 +5,18 @@ import contextlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from statewatch import values
 from statewatch.config.servers import ServerSettings
 from statewatch.config.settings import Settings
-from statewatch.errors import Conflict
+from statewatch.core import values
+from statewatch.core.errors import Conflict
+from statewatch.core.model import Call, Run
+from statewatch.core.records import Change
 from statewatch.mcp.exchange import Exchange, Unanswered
 from statewatch.mcp.messages import Reply, Request, member
 from statewatch.mcp.naming import Naming, traceparent_of
 from statewatch.mcp.outcomes import Classifier, Failure, wants_input
 from statewatch.mcp.peers import ServerFailed
 from statewatch.mcp.probes import Prober, Sighting
-from statewatch.model import Call, Run
-from statewatch.records import Change
 from statewatch.runs.service import Runs
 
 _CANCELLED = Failure("the client cancelled it", "other", ran=False)

@@ -1,6 +1,6 @@
 """The tool `statewatch_check`, with which an agent asks what its run still owes."""
 
-from statewatch.model import Run
+from statewatch.core.model import Run
 
 NAME = "statewatch_check"
 TOOL = {

@@ -13,7 +13,7 @@ from functools import partial
 import structlog
 
 from statewatch.config.settings import Limits
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.mcp.channel import BACKLOG, Channel, Session, own_id
 from statewatch.mcp.framing import Event
 from statewatch.mcp.messages import (

@@ -5,10 +5,10 @@ import re
 import secrets
 from typing import Any
 
-from statewatch import jsontext
-from statewatch.errors import BadInput, Conflict, NotFound
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput, Conflict, NotFound
+from statewatch.core.model import Run
 from statewatch.mcp.messages import Request
-from statewatch.model import Run
 from statewatch.runs.service import Runs
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from statewatch.config.servers import ErrorClass
+from statewatch.core.model import Outcome
 from statewatch.mcp.messages import INVALID_PARAMS, METHOD_NOT_FOUND, Message, Reply, member
-from statewatch.model import Outcome
 
 _READ_CHARACTERS = 2000  # of an answer's text: matched against patterns, and kept as its error
 _BY_CODE: dict[int, Outcome] = {INVALID_PARAMS: "invalid_arguments", METHOD_NOT_FOUND: "not_found"}

@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
+from statewatch.core.model import Outcome
 from statewatch.mcp.framing import Event
 from statewatch.mcp.messages import Headers, Reply, Request
-from statewatch.model import Outcome
 
 
 class ServerFailed(Exception):

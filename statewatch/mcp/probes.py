@@ -10,18 +10,18 @@ from typing import Any
 
 import jmespath
 
-from statewatch import jsontext
 from statewatch.config.servers import COLUMN_TYPES, Probe, ServerSettings
 from statewatch.config.settings import Settings
-from statewatch.errors import BadInput
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput
+from statewatch.core.netting import changes_between
+from statewatch.core.records import Change, Column, Row, Table
 from statewatch.mcp.channel import own_id
 from statewatch.mcp.exchange import Exchange
 from statewatch.mcp.messages import RESERVED_META, Message, Reply, Request, header_value, member
 from statewatch.mcp.outcomes import Classifier, texts_of
 from statewatch.mcp.peers import NOBODY, ServerFailed
 from statewatch.mcp.rows import Unreadable, rows_of
-from statewatch.netting import changes_between
-from statewatch.records import Change, Column, Row, Table
 
 
 def virtual_tables(settings: Settings) -> list[Table]:

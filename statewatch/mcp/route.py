@@ -7,7 +7,7 @@ import structlog
 
 from statewatch.config.servers import ServerSettings
 from statewatch.config.settings import Settings
-from statewatch.errors import BadInput, Conflict, NotFound, StatewatchError
+from statewatch.core.errors import BadInput, Conflict, NotFound, StatewatchError
 from statewatch.mcp import check
 from statewatch.mcp.calls import ToolCalls
 from statewatch.mcp.environment import child_environment, passwords_in

@@ -7,8 +7,8 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from statewatch import jsontext, values
-from statewatch.records import Row, Table
+from statewatch.core import jsontext, values
+from statewatch.core.records import Row, Table
 
 _BARE_ELEMENT = re.compile(r'(?!null$)[^{},"\\\s]+', re.IGNORECASE | re.ASCII)
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from statewatch.core.records import Catalog, Change, Row, Table
+from statewatch.core.yamlfile import Location, suggestion
 from statewatch.policy.expressions import WHOLE_ROW, Expression
 from statewatch.policy.facts import CALLS, tool_of
 from statewatch.policy.literals import Literal, same_in_any_order
 from statewatch.policy.rules import Rule, Selector, is_glob, matches
-from statewatch.records import Catalog, Change, Row, Table
-from statewatch.yamlfile import Location, suggestion
 
 
 def resolve(name: str, catalog: Catalog) -> Table | None:

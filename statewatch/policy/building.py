@@ -8,14 +8,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from statewatch import jsontext, yamlfile
-from statewatch.errors import BadInput
+from statewatch.core import jsontext, yamlfile
+from statewatch.core.errors import BadInput
+from statewatch.core.yamlfile import Document, Location, Mistakes, Plain, suggestion
 from statewatch.policy import schema
 from statewatch.policy.defines import Defines
 from statewatch.policy.expressions import IMAGES, Expression, analyse
 from statewatch.policy.rules import CLOSED_WORLD, REQUEST, TOOLS, Policy, Rule, Section, Selector
 from statewatch.policy.tokens import SqlMistake, tokenize
-from statewatch.yamlfile import Document, Location, Mistakes, Plain, suggestion
 
 _SECTIONS: tuple[Section, ...] = ("expect", "allow", "require", "approve")
 _BUILT_IN_PARAMS = {"now": "timestamptz", "reply": "text"}

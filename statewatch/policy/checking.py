@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from statewatch.errors import QueryFailed, Unavailable
+from statewatch.core import sqlstates
+from statewatch.core.errors import QueryFailed, Unavailable
+from statewatch.core.records import Catalog, Table
+from statewatch.core.yamlfile import Mistakes, suggestion
 from statewatch.policy import statements
 from statewatch.policy.bound import BoundRule, Problem, Tie, names_table, resolve
 from statewatch.policy.expressions import Expression
@@ -16,11 +19,8 @@ from statewatch.policy.rulebook import Binding, Rulebook
 from statewatch.policy.rules import Policy, Rule, Selector, is_glob, matches
 from statewatch.policy.sets import PolicySet
 from statewatch.policy.sql import Statement, comparable
-from statewatch.records import Catalog, Table
-from statewatch.yamlfile import Mistakes, suggestion
 
 _Mistakes = dict[str, str | None]  # each with its SQLSTATE, if PostgreSQL found it
-_SYNTAX_ERROR = "42601"
 _TABLES_PER_GLOB = 20  # on which PostgreSQL is asked about a rule's SQL
 _UNKNOWN = re.compile(r'(column|relation) "?([^"]+?)"? does not exist')
 _RUN_COLUMNS = ("call", "table_name", "op", "key", "before", "after", *CALLS.positions)
@@ -46,7 +46,9 @@ async def vet(policies: PolicySet, catalog: Catalog, reader: Reader) -> list[str
     Returns the other mistakes as warnings, since a migration or a grant may yet put them right.
     """
     mistakes = await _survey(policies, catalog, reader)
-    if broken := [text for text, sqlstate in mistakes.items() if sqlstate == _SYNTAX_ERROR]:
+    if broken := [
+        text for text, sqlstate in mistakes.items() if sqlstate == sqlstates.SYNTAX_ERROR
+    ]:
         raise Mistakes(broken)
     return list(mistakes)
 
@@ -204,7 +206,7 @@ def _explained(policy: Policy, catalog: Catalog, trial: _Trial, error: QueryFail
         columns = [column for table in tables for column in table.positions]
         columns += [*policy.defines, *(_RUN_COLUMNS if expression.run_tables else ())]
         hint = suggestion(name, columns if unknown[1] == "column" else catalog.tables)
-    elif error.sqlstate == "42501":
+    elif error.sqlstate == sqlstates.INSUFFICIENT_PRIVILEGE:
         hint = "; check with a role that may read it, and grant that to the gated role too"
     text = re.sub(r"^argument of [A-Z ]+ must", "it must", str(error))
     return f"{origin}: {trial.subject}: {text}{hint}"

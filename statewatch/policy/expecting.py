@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from statewatch import values
+from statewatch.core import values
+from statewatch.core.records import Change, Row
 from statewatch.policy import statements
 from statewatch.policy.bound import BoundRule, Fault, Tie
 from statewatch.policy.facts import CALLS, tool_of
@@ -15,7 +16,6 @@ from statewatch.policy.rulebook import Binding
 from statewatch.policy.rules import Policy, Rule
 from statewatch.policy.strays import word_strays
 from statewatch.policy.wording import capped, record_order
-from statewatch.records import Change, Row
 
 Instance = tuple[Tie | None, str]  # one repetition of a rule: its `for_each` table and row
 _ONLY: Instance = (None, "")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from statewatch.core.yamlfile import suggestion
 from statewatch.policy.tokens import Role, SqlMistake, Token, at, has_alias, roles
-from statewatch.yamlfile import suggestion
 
 IMAGES = ("old", "new", "each", "each_old")
 WHOLE_ROW = "*"

@@ -5,12 +5,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from statewatch import jsontext
-from statewatch.documents import change_document
-from statewatch.model import Call, Run
+from statewatch.core import jsontext
+from statewatch.core.documents import change_document
+from statewatch.core.model import Call, Run
+from statewatch.core.records import Change, Column, Table
+from statewatch.core.redaction import Redaction
 from statewatch.policy.literals import JSON_TYPES, as_text
-from statewatch.records import Change, Column, Table
-from statewatch.redaction import Redaction
 
 # A call is judged as an insert into this table, so that rules treat calls and changes alike.
 CALLS = Table(

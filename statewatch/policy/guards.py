@@ -8,9 +8,11 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from statewatch import jsontext, values
-from statewatch.errors import QueryFailed
-from statewatch.model import ApprovalNeed, now
+from statewatch.core import jsontext, values
+from statewatch.core.errors import QueryFailed
+from statewatch.core.model import ApprovalNeed, now
+from statewatch.core.records import Change, Row
+from statewatch.core.redaction import Redaction
 from statewatch.policy import statements
 from statewatch.policy.bound import BoundRule, Fault
 from statewatch.policy.facts import CALLS
@@ -18,8 +20,6 @@ from statewatch.policy.inquiry import Groups, Inquiry
 from statewatch.policy.rulebook import Binding
 from statewatch.policy.rules import Rule
 from statewatch.policy.wording import capped, record_order
-from statewatch.records import Change, Row
-from statewatch.redaction import Redaction
 
 Breach = tuple[Change | None, Fault]
 _FRACTION = re.compile(r"-?\d+\.\d+")

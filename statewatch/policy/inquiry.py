@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from statewatch.errors import QueryFailed
-from statewatch.model import Unjudged
+from statewatch.core import sqlstates
+from statewatch.core.errors import QueryFailed
+from statewatch.core.model import Unjudged
+from statewatch.core.records import Change, Row, Table
 from statewatch.policy.bound import Problem, Tie
 from statewatch.policy.facts import Facts
 from statewatch.policy.reader import Judgement, Query, Reader
@@ -12,17 +14,15 @@ from statewatch.policy.rulebook import Binding
 from statewatch.policy.rules import Rule
 from statewatch.policy.sql import Inputs, Statement
 from statewatch.policy.wording import Wording
-from statewatch.records import Change, Row, Table
 
 Groups = dict[Table, list[Change]]
 # Part of what a `for_each` picks from. A rule without one, or with a query, has one empty part.
 EachPart = tuple[Tie | None, Sequence[Change]]
 
-_TIMED_OUT = "57014"
 _REASONS = {  # by SQLSTATE or its class; PostgreSQL's own words can quote a row
-    _TIMED_OUT: "its SQL was cancelled or ran out of time (limits.judge_seconds)",
-    "25006": "its SQL tried to write",
-    "42501": "its SQL may not read all that it needs",
+    sqlstates.QUERY_CANCELED: "its SQL was cancelled or ran out of time (limits.judge_seconds)",
+    sqlstates.READ_ONLY_TRANSACTION: "its SQL tried to write",
+    sqlstates.INSUFFICIENT_PRIVILEGE: "its SQL may not read all that it needs",
     "42": "its SQL does not fit the database; run `statewatch policy check --database URL`",
     "22": "a literal, a param or a computed value is not valid for its type",
     "21": "a subquery gave more than one row",
@@ -121,7 +121,9 @@ def _lost_to(error: QueryFailed, batch: Sequence[_Asked]) -> list[Rule]:
     rule, _, _, also = batch[max(0, min(error.index, len(batch) - 1))]
     if error.sqlstate.startswith(("08", "57P")):
         return [asked.rule for asked in batch]
-    if error.sqlstate == _TIMED_OUT:  # or a policy's slow rules would each take the whole limit
+    if (
+        error.sqlstate == sqlstates.QUERY_CANCELED
+    ):  # or a policy's slow rules would each take the whole limit
         later = batch[error.index :]
         return [rule, *(asked.rule for asked in later if asked.rule.policy is rule.policy)]
     return [rule, *also]

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from statewatch.errors import BadInput
-from statewatch.model import Call, Run
+from statewatch.core.errors import BadInput
+from statewatch.core.model import Call, Run
+from statewatch.core.records import Catalog, Change
+from statewatch.core.redaction import Redaction
 from statewatch.policy.expecting import Expectations
 from statewatch.policy.facts import CALLS, Facts, call_as_change
 from statewatch.policy.guards import Guards
@@ -15,8 +17,6 @@ from statewatch.policy.rulebook import Binding, by_table
 from statewatch.policy.sets import PolicySet
 from statewatch.policy.strays import Strays, Tallies
 from statewatch.policy.wording import Wording
-from statewatch.records import Catalog, Change
-from statewatch.redaction import Redaction
 
 
 class Judge:

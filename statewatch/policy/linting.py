@@ -8,12 +8,12 @@ import sqlglot
 from sqlglot import exp
 from sqlglot.errors import ParseError, SqlglotError
 
+from statewatch.core.yamlfile import suggestion
 from statewatch.policy.expressions import IMAGES, Expression
 from statewatch.policy.facts import CALLS
 from statewatch.policy.rules import Policy
 from statewatch.policy.sets import PolicySet
 from statewatch.policy.tokens import at, tokenize
-from statewatch.yamlfile import suggestion
 
 _SIDE_EFFECTS = re.compile(
     r"nextval|setval|set_config|dblink\w*|lo_(creat|create|import|export|unlink|put|from_bytea)"

@@ -12,9 +12,9 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from statewatch import jsontext, values
-from statewatch.records import Column
-from statewatch.yamlfile import as_json
+from statewatch.core import jsontext, values
+from statewatch.core.records import Column
+from statewatch.core.yamlfile import as_json
 
 JSON_TYPES = ("json", "jsonb")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d{1,3})?", re.ASCII)

@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from statewatch import yamlfile
+from statewatch.core import yamlfile
+from statewatch.core.yamlfile import Mistakes
 from statewatch.policy.building import policy_from_document
 from statewatch.policy.rules import Policy
 from statewatch.policy.sets import PolicySet
-from statewatch.yamlfile import Mistakes
 
 _Contents = list[tuple[str, bytes | str]]  # each file's name and what it holds
 _ANY_SIZE = 1 << 30  # for texts that were within the limit when they were first loaded

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from statewatch.model import ApprovalNeed, Finding, Unjudged
-from statewatch.records import Row
+from statewatch.core.model import ApprovalNeed, Finding, Unjudged
+from statewatch.core.records import Row
 
 
 class Query(NamedTuple):

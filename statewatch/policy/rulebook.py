@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar, cast
 
+from statewatch.core.records import Catalog, Change, Table
+from statewatch.core.yamlfile import suggestion
 from statewatch.policy.bound import BoundRule, Problem, Tie, names_table, positions_named, resolve
 from statewatch.policy.facts import CALLS
 from statewatch.policy.literals import JSON_TYPES, meaning, same_in_any_order
 from statewatch.policy.rules import Policy, Rule, Selector, is_glob, matches
-from statewatch.records import Catalog, Change, Table
-from statewatch.yamlfile import suggestion
 
 _T = TypeVar("_T")
 _MAX_COMPILED = 20_000  # a backtest meets ever new shapes of its tables

@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal
 
+from statewatch.core.yamlfile import Document, Location
 from statewatch.policy.expressions import WHOLE_ROW, Expression
 from statewatch.policy.schema import Commit, Mode
-from statewatch.yamlfile import Document, Location
 
 Section = Literal["expect", "allow", "require", "approve"]
 

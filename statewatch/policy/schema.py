@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
-from statewatch.records import Op
+from statewatch.core.records import Op
 
 Mode = Literal["observe", "enforce"]
 Commit = Literal["per_transaction", "per_run"]

@@ -7,12 +7,12 @@ are cast by `Column.type`, since they may be of a virtual table or of an older s
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from statewatch.core.records import Change, Column, Table
+from statewatch.core.values import array_literal
 from statewatch.policy.expressions import WHOLE_ROW, Expression
 from statewatch.policy.facts import CALLS, Facts, calls_json
 from statewatch.policy.literals import Literal
 from statewatch.policy.rules import Policy
-from statewatch.records import Change, Column, Table
-from statewatch.values import array_literal
 
 # Types whose modifier rounds or cuts: 9.999 must not become a match for a numeric(10,2) of 10.00.
 _MODIFIED = {"numeric", "varchar", "bpchar", "bit", "varbit", "interval"}

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from statewatch.core.records import Table
 from statewatch.policy.bound import BoundRule, Tie
 from statewatch.policy.expressions import IMAGES, Expression
 from statewatch.policy.literals import Literal
 from statewatch.policy.rules import Rule
 from statewatch.policy.sql import Builder, Rows, Statement, comparable, quoted
-from statewatch.records import Table
 
 _ONE_ROW = '(select) "#one"'
 _Cell = Callable[[int], str]  # a column of the record's latest image, by position

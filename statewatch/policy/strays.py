@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 
+from statewatch.core.records import Change, Row
 from statewatch.policy import statements
 from statewatch.policy.bound import BoundRule
 from statewatch.policy.inquiry import Inquiry
 from statewatch.policy.rulebook import Binding, by_table
 from statewatch.policy.rules import Policy, Rule
 from statewatch.policy.wording import capped, record_order
-from statewatch.records import Change, Row
 
 Touched = Mapping[Hashable, Change | None]  # as `NetChanges.preview` gives it
 

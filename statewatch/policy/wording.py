@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from statewatch import jsontext, values
-from statewatch.model import Finding, Kind, Run
+from statewatch.core import jsontext, values
+from statewatch.core.model import Finding, Kind, Run
+from statewatch.core.records import Change, Table
+from statewatch.core.redaction import Redaction
 from statewatch.policy.bound import BoundRule, Fault
 from statewatch.policy.expressions import WHOLE_ROW, Expression
 from statewatch.policy.facts import CALLS, tool_of
 from statewatch.policy.literals import Literal
 from statewatch.policy.rules import CLOSED_WORLD, TOOLS, Policy, Rule
-from statewatch.records import Change, Table
-from statewatch.redaction import Redaction
 
 _MAX_SHOWN = 200  # characters of one value or expression
 _MAX_LISTED = 5  # records in one sentence

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from statewatch.documents import Document
-from statewatch.errors import BadInput
+from statewatch.core.documents import Document
+from statewatch.core.errors import BadInput
 from statewatch.reliability.figures import group_title
 
 

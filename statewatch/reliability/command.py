@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 _SECONDS_TO_QUIT = 2
 

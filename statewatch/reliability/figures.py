@@ -1,6 +1,6 @@
 """The report's figures as words and table rows, the same in the terminal and on the page."""
 
-from statewatch.documents import Document
+from statewatch.core.documents import Document
 from statewatch.reliability.attempts import SIGNATURES
 
 Rows = list[list[str]]  # the first is the head

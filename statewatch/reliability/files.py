@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 Records = Iterator[tuple[int, dict[str, Any]]]  # each with its line, under plain field names
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from statewatch.documents import Document
-from statewatch.model import now
+from statewatch.core.documents import Document
+from statewatch.core.model import now
 from statewatch.reliability import figures
 from statewatch.reliability.summary import counted
 

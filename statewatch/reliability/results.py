@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.reliability.attempts import Attempt
 from statewatch.reliability.files import RecordFile
 

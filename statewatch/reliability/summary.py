@@ -7,7 +7,7 @@ from functools import cache
 from operator import attrgetter
 from typing import Any
 
-from statewatch.documents import Document
+from statewatch.core.documents import Document
 from statewatch.reliability import estimators
 from statewatch.reliability.attempts import SIGNATURES, UNFINISHED, Attempt
 from statewatch.reliability.estimators import tidy

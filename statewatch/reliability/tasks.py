@@ -5,8 +5,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from statewatch import jsontext, yamlfile
-from statewatch.errors import BadInput
+from statewatch.core import jsontext, yamlfile
+from statewatch.core.errors import BadInput
 from statewatch.reliability.files import RecordFile, Records
 
 _SHAPES: dict[str, type] = {"params": dict, "expect": list, "ignore": list}

@@ -15,10 +15,10 @@ from typing import IO
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from statewatch import jsontext
 from statewatch.client import Client, Ending, Run
-from statewatch.documents import Document
-from statewatch.errors import BadInput, StatewatchError
+from statewatch.core import jsontext
+from statewatch.core.documents import Document
+from statewatch.core.errors import BadInput, StatewatchError
 from statewatch.reliability.attempts import UNFINISHED, Attempt, JudgedRun
 from statewatch.reliability.command import run_command
 from statewatch.reliability.summary import counted

@@ -9,10 +9,10 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
-from statewatch.errors import Unavailable
-from statewatch.model import Call, Decision, Outcome, Unjudged, now, valid_traceparent
+from statewatch.core.errors import Unavailable
+from statewatch.core.model import Call, Decision, Outcome, Unjudged, now, valid_traceparent
+from statewatch.core.records import Change, Row
 from statewatch.policy.reader import Judgement, Query, Reader
-from statewatch.records import Change, Row
 from statewatch.runs import rulings
 from statewatch.runs.context import Context, new_id
 from statewatch.runs.decisions import decide

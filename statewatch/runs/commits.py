@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from statewatch.errors import CommitLost, QueryFailed, Unavailable
-from statewatch.model import Call, Decision, Unjudged, now
-from statewatch.netting import NetChanges
+from statewatch.core.errors import CommitLost, QueryFailed, Unavailable
+from statewatch.core.model import Call, Decision, Unjudged, now
+from statewatch.core.netting import NetChanges
+from statewatch.core.records import Row
 from statewatch.policy.reader import Judgement, Query
-from statewatch.records import Row
 from statewatch.runs import rulings
 from statewatch.runs.context import Context, new_id
 from statewatch.runs.decisions import decide

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from statewatch.config.settings import Settings
-from statewatch.model import UNATTRIBUTED, Call, Decision, Run
+from statewatch.core.model import UNATTRIBUTED, Call, Decision, Run
+from statewatch.core.records import Catalog
+from statewatch.core.redaction import Redaction
 from statewatch.policy import Judge, PolicySet
-from statewatch.records import Catalog
-from statewatch.redaction import Redaction
 from statewatch.runs.live import LiveRun
 from statewatch.runs.ports import Database, HeldTransaction, Listener, Store
 

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from statewatch.errors import Unavailable
-from statewatch.model import Approval, Decision, Unjudged
+from statewatch.core import sqlstates
+from statewatch.core.errors import Unavailable
+from statewatch.core.model import Approval, Decision, Unjudged
 from statewatch.policy.reader import Judgement
 from statewatch.runs import rulings
 from statewatch.runs.context import Context
@@ -26,7 +27,7 @@ async def decide(context: Context, live: LiveRun, decision: Decision, judgement:
     except Unavailable:
         policy, rule = needs[0].policy, needs[0].rule
         message = f"Rule {rule} of policy {policy} needs an approval, but the ledger is away."
-        error = Unjudged(message, policy, rule, "08006")
+        error = Unjudged(message, policy, rule, sqlstates.CONNECTION_FAILURE)
         judgement = replace(judgement, errors=[*judgement.errors, error])
     decision.errors, decision.approvals = judgement.errors, approvals
     decision.decision, decision.kept = rulings.rule(judgement, live.enforcing, approvals)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from statewatch.errors import BadInput, CommitLost, QueryFailed
-from statewatch.model import Run, Unjudged, now
+from statewatch.core.errors import BadInput, CommitLost, QueryFailed
+from statewatch.core.model import Run, Unjudged, now
+from statewatch.core.redaction import is_redacted
 from statewatch.policy import parse_policies
 from statewatch.policy.reader import Judgement, Reader
-from statewatch.redaction import is_redacted
 from statewatch.runs import rulings
 from statewatch.runs.commits import settle
 from statewatch.runs.context import Context

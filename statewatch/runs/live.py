@@ -5,10 +5,10 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from statewatch.model import Call, Decision, Run, Unjudged
+from statewatch.core.model import Call, Decision, Run, Unjudged
+from statewatch.core.records import Change
 from statewatch.policy import Judge, PolicySet
 from statewatch.policy.reader import Judgement, Reader
-from statewatch.records import Change
 from statewatch.runs.ports import Database, HeldTransaction
 
 _MOST_SQLSTATES = 32

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
-from statewatch.errors import BadInput
-from statewatch.model import Origin, Run, valid_traceparent
+from statewatch.core.errors import BadInput
+from statewatch.core.model import Origin, Run, valid_traceparent
 from statewatch.policy import PolicySet
 from statewatch.runs.context import Context, new_id
 from statewatch.runs.live import LiveRun

@@ -2,31 +2,32 @@
 
 from collections.abc import Sequence
 
-from statewatch.model import Outcome
+from statewatch.core import sqlstates
+from statewatch.core.model import Outcome
 
 # By whole code, or else by its two-character class.
 _OUTCOMES: dict[str, Outcome] = {
-    "08": "transient",  # connection
-    "40": "transient",  # serialization failure, deadlock
-    "53": "transient",  # out of a resource
-    "57": "transient",  # cancelled, timed out, shutting down
-    "55P03": "transient",  # lock not available
-    "55006": "transient",  # object in use
-    "02": "not_found",
-    "P0002": "not_found",
-    "22": "invalid_arguments",
-    "23502": "invalid_arguments",  # not null
-    "42601": "invalid_arguments",  # SQL that the model wrote: syntax,
-    "42703": "invalid_arguments",  # column,
-    "42804": "invalid_arguments",  # type,
-    "42883": "invalid_arguments",  # function,
-    "42P01": "invalid_arguments",  # table
-    "23": "precondition",  # constraints
-    "44": "precondition",  # a view's check option
-    "55": "precondition",
-    "P0001": "precondition",  # RAISE EXCEPTION
+    sqlstates.CONNECTION_CLASS: "transient",
+    sqlstates.ROLLBACK_CLASS: "transient",
+    sqlstates.RESOURCE_CLASS: "transient",
+    sqlstates.INTERVENTION_CLASS: "transient",
+    sqlstates.LOCK_NOT_AVAILABLE: "transient",
+    sqlstates.OBJECT_IN_USE: "transient",
+    sqlstates.NO_DATA_CLASS: "not_found",
+    sqlstates.NO_DATA_FOUND: "not_found",
+    sqlstates.DATA_CLASS: "invalid_arguments",
+    sqlstates.NOT_NULL_VIOLATION: "invalid_arguments",
+    # SQL that the model wrote.
+    sqlstates.SYNTAX_ERROR: "invalid_arguments",
+    sqlstates.UNDEFINED_COLUMN: "invalid_arguments",
+    sqlstates.DATATYPE_MISMATCH: "invalid_arguments",
+    sqlstates.UNDEFINED_FUNCTION: "invalid_arguments",
+    sqlstates.UNDEFINED_TABLE: "invalid_arguments",
+    sqlstates.CONSTRAINT_CLASS: "precondition",
+    sqlstates.CHECK_OPTION_CLASS: "precondition",
+    sqlstates.PREREQUISITE_CLASS: "precondition",
+    sqlstates.RAISE_EXCEPTION: "precondition",
 }
-_ALREADY_FAILED = "25P02"
 
 
 def _outcome(sqlstate: str) -> Outcome:
@@ -37,7 +38,7 @@ def is_transient(sqlstate: str) -> bool:
     return _outcome(sqlstate) == "transient"
 
 
-def outcome_of(sqlstates: Sequence[str]) -> Outcome:
+def outcome_of(met: Sequence[str]) -> Outcome:
     """The class of a call that failed after its SQL met these errors: the last real one counts."""
-    causes = [state for state in sqlstates if state != _ALREADY_FAILED]
+    causes = [state for state in met if state != sqlstates.IN_FAILED_TRANSACTION]
     return _outcome(causes[-1]) if causes else "other"

@@ -5,10 +5,10 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from statewatch.model import Approval, ApprovalNeed, Call, Decision, Run, Unjudged
+from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run, Unjudged
+from statewatch.core.records import Catalog, Change
 from statewatch.policy import PolicySet
 from statewatch.policy.reader import Query, Reader
-from statewatch.records import Catalog, Change
 
 
 class Store(Protocol):

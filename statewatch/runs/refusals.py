@@ -4,12 +4,16 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from statewatch.model import Call, Decision, Outcome
+from statewatch.core import sqlstates
+from statewatch.core.model import Call, Decision, Outcome
 from statewatch.runs.outcomes import is_transient
 from statewatch.runs.rulings import binding_errors, binding_findings
 
-CHECK_VIOLATION = "23514"
-_RETRY_TRANSACTION = ("40001", "40P01", "55P03")  # drivers and frameworks know to retry these
+_RETRY_TRANSACTION = (
+    sqlstates.SERIALIZATION_FAILURE,
+    sqlstates.DEADLOCK_DETECTED,
+    sqlstates.LOCK_NOT_AVAILABLE,
+)  # drivers and frameworks know to retry these
 _MOST_REASONS = 5
 
 _ADVICE: dict[Outcome, str] = {
@@ -23,7 +27,7 @@ _ADVICE: dict[Outcome, str] = {
 class Refusal:
     reason: str
     outcome: Outcome = "blocked"
-    sqlstate: str = CHECK_VIOLATION
+    sqlstate: str = sqlstates.CHECK_VIOLATION
     rule: str | None = None
 
     def of_call(self, call: Call) -> str:
@@ -65,7 +69,7 @@ def refusal_of(decision: Decision, enforcing: Collection[str]) -> Refusal:
         return Refusal(
             reason,
             "transient" if all(is_transient(e.sqlstate or "") for e in errors) else "blocked",
-            state if state in _RETRY_TRANSACTION else CHECK_VIOLATION,
+            state if state in _RETRY_TRANSACTION else sqlstates.CHECK_VIOLATION,
             errors[0].rule,
         )
     if denied := [a for a in decision.approvals if a.state == "denied"]:

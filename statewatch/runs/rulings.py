@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from statewatch.model import Approval, Finding, Ruling, Run, Unjudged, Verdict
+from statewatch.core.model import Approval, Finding, Ruling, Run, Unjudged, Verdict
 from statewatch.policy.reader import Judgement
 
 

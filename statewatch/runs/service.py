@@ -8,11 +8,20 @@ from contextlib import contextmanager, suppress
 from decimal import Decimal
 from typing import Any
 
-from statewatch import values
-from statewatch.errors import Conflict, LimitExceeded, NotFound, Unavailable
-from statewatch.model import UNATTRIBUTED, Call, Decision, Ending, Origin, Outcome, Run, Unjudged
+from statewatch.core import values
+from statewatch.core.errors import Conflict, LimitExceeded, NotFound, Unavailable
+from statewatch.core.model import (
+    UNATTRIBUTED,
+    Call,
+    Decision,
+    Ending,
+    Origin,
+    Outcome,
+    Run,
+    Unjudged,
+)
+from statewatch.core.records import Change
 from statewatch.policy import PolicySet
-from statewatch.records import Change
 from statewatch.runs import endings
 from statewatch.runs.calls import Calls
 from statewatch.runs.context import Context

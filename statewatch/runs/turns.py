@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from statewatch.model import Call
+from statewatch.core.model import Call
 from statewatch.runs.live import LiveRun
 
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 
-from statewatch.errors import Unavailable
+from statewatch.core.errors import Unavailable
 from statewatch.runs.endings import end_orphan
 from statewatch.runs.service import Runs
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from statewatch.errors import StatewatchError
-from statewatch.model import UNATTRIBUTED, Run
+from statewatch.core.errors import StatewatchError
+from statewatch.core.model import UNATTRIBUTED, Run
 from statewatch.runs.commits import Commits
 from statewatch.runs.context import new_id
 from statewatch.runs.live import LiveRun

@@ -12,8 +12,8 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict, ExcInfo, Processor
 
-from statewatch import jsontext
-from statewatch.model import Call, Decision, Finding, Run, Unjudged
+from statewatch.core import jsontext
+from statewatch.core.model import Call, Decision, Finding, Run, Unjudged
 from statewatch.policy import PolicySet
 from statewatch.runs.ports import Listener
 

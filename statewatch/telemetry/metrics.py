@@ -14,7 +14,7 @@ from prometheus_client import (
 from prometheus_client.exposition import choose_encoder
 
 from statewatch.config.settings import Settings
-from statewatch.model import UNATTRIBUTED, Call, Decision, Ending, Kind, Ruling, Run, Verdict
+from statewatch.core.model import UNATTRIBUTED, Call, Decision, Ending, Kind, Ruling, Run, Verdict
 from statewatch.policy import PolicySet
 from statewatch.runs.ports import Listener
 from statewatch.telemetry.series import OTHER, Label, Series, exemplar

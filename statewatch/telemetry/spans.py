@@ -14,10 +14,10 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from statewatch import jsontext
 from statewatch.config.settings import Settings
-from statewatch.model import Call, Decision, Finding, Run
-from statewatch.redaction import Redaction
+from statewatch.core import jsontext
+from statewatch.core.model import Call, Decision, Finding, Run
+from statewatch.core.redaction import Redaction
 from statewatch.runs.ports import Listener
 
 _W3C = TraceContextTextMapPropagator()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import structlog
 
 from statewatch.config.settings import Settings
-from statewatch.redaction import Redaction
+from statewatch.core.redaction import Redaction
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from statewatch.authoring.testing import run_cases
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from tests.support.sidecar import statewatch
 
 SCHEMA = """

@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 
 from statewatch.authoring.backtest import backtest, recorded_runs
 from statewatch.authoring.draft import draft, good_runs
-from statewatch.errors import StatewatchError
+from statewatch.core.errors import StatewatchError
 from statewatch.ledger import reading
 from statewatch.policy import parse_policies
 from tests.support.sidecar import statewatch

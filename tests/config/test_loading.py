@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from statewatch.config.loading import load_settings
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 SECRET = "hunter2"
 LEDGER = f"ledger: postgresql://l:{SECRET}@db/app\n"

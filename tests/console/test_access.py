@@ -7,7 +7,7 @@ import pytest
 
 from statewatch.config.settings import Address
 from statewatch.console.access import SESSION_COOKIE, Access, AccessOptions, Person
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.ledger import approvals, reading
 from tests.ledger.recording import Recorder, decide, need, new_run
 from tests.support.sidecar import statewatch

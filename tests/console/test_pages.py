@@ -5,10 +5,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from statewatch.model import Unjudged
+from statewatch.core.model import Unjudged
+from statewatch.core.records import Change, Column, Table
+from statewatch.core.redaction import Redaction
 from statewatch.policy import parse_policies
-from statewatch.records import Change, Column, Table
-from statewatch.redaction import Redaction
 from tests.ledger.recording import (
     POLICY,
     WRONG,

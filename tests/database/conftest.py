@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from statewatch.cli import build_app
-from statewatch.errors import StatewatchError
+from statewatch.core.errors import StatewatchError
 from tests.support.application import PASSWORD
 
 

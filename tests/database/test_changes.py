@@ -7,7 +7,7 @@ from itertools import permutations
 import psycopg
 import pytest
 
-from statewatch import jsontext
+from statewatch.core import jsontext
 from statewatch.ledger import reading
 from tests.database.support import EVENTS
 

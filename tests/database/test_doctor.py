@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
+from statewatch.core.errors import BadInput
 from statewatch.database.cluster import free_port
 from statewatch.database.connections import connection_options
-from statewatch.errors import BadInput
 from tests.database.support import EVENTS, TICKETS, direct_write, run_sql
 from tests.support.application import PASSWORD
 from tests.support.sidecar import statewatch

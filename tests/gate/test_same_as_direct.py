@@ -7,8 +7,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from statewatch.core.values import parse_record
 from statewatch.ledger import reading
-from statewatch.values import parse_record
 from tests.gate import raw
 from tests.support.sidecar import statewatch
 

@@ -8,10 +8,10 @@ import psycopg
 import uvloop
 
 from statewatch.config.settings import Settings
+from statewatch.core.model import ApprovalNeed, Call, Decision, Finding, Run, now
+from statewatch.core.records import Change, Column, Table
+from statewatch.core.redaction import Redaction
 from statewatch.ledger.store import LedgerStore
-from statewatch.model import ApprovalNeed, Call, Decision, Finding, Run, now
-from statewatch.records import Change, Column, Table
-from statewatch.redaction import Redaction
 
 TICKETS = Table(
     "public",

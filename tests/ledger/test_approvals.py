@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.ledger import reading
 from statewatch.ledger.verifying import verify_ledger
 from tests.ledger.recording import decide, need, new_call, new_run

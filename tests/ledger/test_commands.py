@@ -2,10 +2,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
+from statewatch.core.model import now
 from statewatch.ledger import reading
 from statewatch.ledger.times import parse_time
-from statewatch.model import now
 from tests.ledger.recording import WRONG, decide, end, new_call, new_run, update
 from tests.support.sidecar import statewatch
 

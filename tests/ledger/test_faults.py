@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 import psycopg
 import pytest
 
+from statewatch.core.errors import Unavailable
 from statewatch.database.cluster import Cluster
-from statewatch.errors import Unavailable
 from statewatch.ledger import outbox, reading
 from statewatch.ledger.checkpoints import write_key_pair
 from statewatch.ledger.verifying import verify_ledger

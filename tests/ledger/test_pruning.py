@@ -1,7 +1,7 @@
+from statewatch.core.model import now
 from statewatch.ledger import approvals, reading
 from statewatch.ledger.checkpoints import write_key_pair
 from statewatch.ledger.decoding import PRUNED
-from statewatch.model import now
 from statewatch.policy import parse_policies
 from tests.ledger.recording import POLICY, as_superuser, decide, end, need, new_run
 

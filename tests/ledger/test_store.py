@@ -4,13 +4,13 @@ from decimal import Decimal
 import psycopg
 import pytest
 
-from statewatch import jsontext
-from statewatch.documents import run_document
-from statewatch.errors import BadInput, Conflict
+from statewatch.core import jsontext
+from statewatch.core.documents import run_document
+from statewatch.core.errors import BadInput, Conflict
+from statewatch.core.model import Unjudged
+from statewatch.core.redaction import Redaction
 from statewatch.ledger import reading
 from statewatch.ledger.verifying import verify_ledger
-from statewatch.model import Unjudged
-from statewatch.redaction import Redaction
 from tests.ledger.recording import WRONG, decide, end, new_call, new_run, update
 from tests.support.sidecar import eventually
 

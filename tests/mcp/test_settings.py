@@ -4,14 +4,14 @@ import psycopg
 import pytest
 from pydantic import ValidationError
 
-from statewatch import values
 from statewatch.config.servers import COLUMN_TYPES, ServerSettings
 from statewatch.config.settings import Settings
-from statewatch.errors import BadInput
+from statewatch.core import values
+from statewatch.core.errors import BadInput
+from statewatch.core.records import Column, Table
 from statewatch.mcp.environment import child_environment
 from statewatch.mcp.probes import virtual_tables
 from statewatch.mcp.rows import Unreadable, rows_of
-from statewatch.records import Column, Table
 
 URL = {"url": "http://127.0.0.1:1/mcp"}
 TABLES = {"tables": {"t": {"key": "id", "columns": {"id": "int"}}}}

@@ -2,12 +2,12 @@
 
 import textwrap
 
+from statewatch.core.model import Call, Decision, Run
+from statewatch.core.redaction import Redaction
 from statewatch.database.catalog import read_catalog
 from statewatch.database.reader import ConnectionReader
 from statewatch.database.scratch import ScratchCapture
-from statewatch.model import Call, Decision, Run
 from statewatch.policy import Judge, parse_policies
-from statewatch.redaction import Redaction
 
 SCHEMA = """
 create schema billing;

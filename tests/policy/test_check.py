@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from statewatch.cli import build_app
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.policy import parse_policies
 from statewatch.policy.checking import vet
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from statewatch.errors import BadInput, QueryFailed
-from statewatch.records import Change, Column, Table
+from statewatch.core.errors import BadInput, QueryFailed
+from statewatch.core.records import Change, Column, Table
 from tests.policy.harness import kinds
 
 SOLVE = "update tickets set status = 'solved' where id = %d"

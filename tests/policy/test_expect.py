@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from statewatch.records import Catalog, Change, Column, Table
+from statewatch.core.records import Catalog, Change, Column, Table
 from tests.policy.harness import kinds
 
 DESK = """

@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.policy import PolicySet
 from tests.policy.harness import kinds
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.policy import PolicySet, PolicyWatcher, load_policies, parse_policies
 
 CLEAN = """\

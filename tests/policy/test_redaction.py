@@ -2,7 +2,7 @@
 
 import pytest
 
-from statewatch.redaction import Redaction
+from statewatch.core.redaction import Redaction
 
 SECRET = "s3cret-9"
 HIDING = Redaction(b"k", ["orders.customer", "notes.body"], ["card"], ["email"])

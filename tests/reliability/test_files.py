@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.reliability.attempts import Attempt
 from statewatch.reliability.results import read_results
 from statewatch.reliability.tasks import read_tasks

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.corpus import read_corpus
 from benchmarks.player import Options, replay
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 from statewatch.reliability.bars import missed_bars, parse_bars
 from statewatch.reliability.figures import percent
 from statewatch.reliability.results import read_results

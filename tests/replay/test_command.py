@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.corpus import read_corpus
 from benchmarks.tables import Tables
-from statewatch.errors import BadInput
+from statewatch.core.errors import BadInput
 
 SCHEMA = (
     'create table "Odd 100%" (id int primary key, "order" text, seen text not null, tags text[])'

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from statewatch.config.settings import Settings
-from statewatch.model import Approval, ApprovalNeed, Call, Decision, Finding, Run, Unjudged
+from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Finding, Run, Unjudged
 from statewatch.policy import parse_policies
 from statewatch.telemetry.metrics import Metrics
 

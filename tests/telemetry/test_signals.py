@@ -15,9 +15,9 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from statewatch.config.settings import Settings
+from statewatch.core.model import Call, Decision, Finding, Run
+from statewatch.core.redaction import Redaction
 from statewatch.demo.agent import Desk
-from statewatch.model import Call, Decision, Finding, Run
-from statewatch.redaction import Redaction
 from statewatch.telemetry.traces import trace_listener
 from tests.support.sidecar import eventually
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Literal
 
-from statewatch import values
+from statewatch.core import values
 
 Op = Literal["insert", "update", "delete"]
 Row = tuple[str | None, ...]  # PostgreSQL's text for each column, in the table's order

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from statewatch import jsontext
-from statewatch.values import array_literal, comparable, parse_record, to_json
+from statewatch.core import jsontext
+from statewatch.core.values import array_literal, comparable, parse_record, to_json
 
 texts = st.none() | st.just("NULL") | st.text(' ,"\\(){}\n\taé😀', max_size=6)
 numbers = st.integers(-(10**30), 10**30) | st.decimals(allow_nan=False, allow_infinity=False)

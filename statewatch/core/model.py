@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, Literal
 
-from statewatch.netting import NetChanges
-from statewatch.records import Change
+from statewatch.core.netting import NetChanges
+from statewatch.core.records import Change
 
 Kind = Literal["wrong", "missing", "extra"]
 Ruling = Literal["allowed", "blocked", "would_block", "held", "error"]

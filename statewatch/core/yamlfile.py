@@ -17,8 +17,8 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 
-from statewatch import jsontext
-from statewatch.errors import BadInput
+from statewatch.core import jsontext
+from statewatch.core.errors import BadInput
 
 Location = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)

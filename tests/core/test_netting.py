@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from statewatch.netting import NetChanges, changes_between
-from statewatch.records import Change, Column, Table
+from statewatch.core.netting import NetChanges, changes_between
+from statewatch.core.records import Change, Column, Table
 
 COLUMNS = tuple(Column(name, "text", "text") for name in ("id", "region", "note"))
 KEYED = Table("public", "keyed", COLUMNS, ("id",))

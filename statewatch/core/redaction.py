@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from statewatch import jsontext
-from statewatch.records import Row, Table
+from statewatch.core import jsontext
+from statewatch.core.records import Row, Table
 
 PREFIX = "redacted:"
 

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable
 from decimal import Decimal
 from typing import Any
 
-from statewatch import jsontext
+from statewatch.core import jsontext
 
 _INTEGERS = frozenset({"int2", "int4", "int8", "oid"})
 _FRACTIONS = frozenset({"numeric", "float4", "float8"})

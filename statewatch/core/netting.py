@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from statewatch.records import Change, Row, Table
+from statewatch.core.records import Change, Row, Table
 
 Touched = dict[Hashable, Change | None]
 

@@ -1,5 +1,5 @@
-from statewatch.records import Column, Table
-from statewatch.redaction import Redaction, is_redacted
+from statewatch.core.records import Column, Table
+from statewatch.core.redaction import Redaction, is_redacted
 
 COLUMNS = tuple(Column(name, "text", "text") for name in ("id", "email", "phone"))
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from statewatch import values
-from statewatch.model import Call, Decision, Finding, Run, Unjudged
-from statewatch.records import Change, Row, Table
-from statewatch.redaction import Redaction
+from statewatch.core import values
+from statewatch.core.model import Call, Decision, Finding, Run, Unjudged
+from statewatch.core.records import Change, Row, Table
+from statewatch.core.redaction import Redaction
 
 Document = dict[str, Any]
 

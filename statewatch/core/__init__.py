@@ -1,0 +1,1 @@
+"""What every other package builds on: rows, changes and runs as plain values, and their text."""
