@@ -17,7 +17,7 @@ from benchmarks.corpus import Document, Domain
 from benchmarks.tables import Tables, write_statement
 from statewatch.core import jsontext
 from statewatch.core.errors import BadInput
-from statewatch.demo.stack import Database, Sidecar, private_stack
+from statewatch.demo.stack import DemoDatabase, DemoSidecar, private_stack
 from statewatch.runs.opening import RUN_ID
 
 KINDS = ("wrong", "missing", "extra")
@@ -54,8 +54,8 @@ class Replayed:
 @dataclass
 class DomainReplay:
     domain: Domain
-    database: Database
-    sidecar: Sidecar
+    database: DemoDatabase
+    sidecar: DemoSidecar
     runs: list[Replayed] = field(default_factory=list)
     scraped: Counter[str] = field(default_factory=Counter)  # FIGURES, from /metrics
 

@@ -15,13 +15,13 @@ from statewatch.policy.checking import check_against
 
 
 @dataclass(frozen=True)
-class Result:
+class Diagnosis:
     check: str
     summary: str = ""  # of what was found to be fine
     problems: Sequence[str] = ()
 
 
-async def diagnose(settings: Settings) -> list[Result]:
+async def diagnose(settings: Settings) -> list[Diagnosis]:
     database = ApplicationDatabase.of(settings, virtual_tables(settings))
     try:
         results = await _database(database) if settings.database else []
@@ -32,13 +32,13 @@ async def diagnose(settings: Settings) -> list[Result]:
         await database.close()
 
 
-async def _database(database: ApplicationDatabase) -> list[Result]:
+async def _database(database: ApplicationDatabase) -> list[Diagnosis]:
     try:
         async with database.own.use() as connection:
             info = connection.info
-            reached = Result("database", f"{info.dbname} as {info.user}")
+            reached = Diagnosis("database", f"{info.dbname} as {info.user}")
             problems = await checks.installation_problems(connection)
-            role = Result(
+            role = Diagnosis(
                 "role", "gated, and unable to switch capture off", list(map(str, problems))
             )
             fix = checks.init_command(info.user)
@@ -46,37 +46,39 @@ async def _database(database: ApplicationDatabase) -> list[Result]:
             return [reached, role]
         await database.load(always=True)
     except StatewatchError as error:
-        return [Result("database", problems=[str(error)])]
+        return [Diagnosis("database", problems=[str(error)])]
     drift = [
         f"The table {table} has no capture, so a write to it cannot be judged. {fix} (with "
         "--schema if it lies in another schema). If it is a foreign table or an extension's, "
         "revoke the role's right to write to it."
         for table in database.unwatched
     ]
-    return [reached, role, Result("capture", f"{len(database.catalog.tables)} tables", drift)]
+    return [reached, role, Diagnosis("capture", f"{len(database.catalog.tables)} tables", drift)]
 
 
-async def _ledger(settings: Settings, database: ApplicationDatabase | None) -> Result:
+async def _ledger(settings: Settings, database: ApplicationDatabase | None) -> Diagnosis:
     try:
         problems = await checks.ledger_problems(
             settings.ledger.get_secret_value(), database.own if database else None
         )
     except (StatewatchError, psycopg.Error) as error:
-        return Result("ledger", problems=[str(error)])
-    return Result("ledger", "reachable and writable", list(map(str, problems)))
+        return Diagnosis("ledger", problems=[str(error)])
+    return Diagnosis("ledger", "reachable and writable", list(map(str, problems)))
 
 
-async def _policies(settings: Settings, database: ApplicationDatabase | None) -> Result:
+async def _policies(settings: Settings, database: ApplicationDatabase | None) -> Diagnosis:
     try:
         policies = load_policies(settings.policies, settings.limits.policy_bytes)
     except StatewatchError as error:
-        return Result("policies", problems=str(error).splitlines())
+        return Diagnosis("policies", problems=str(error).splitlines())
     if not policies.policies:
-        return Result("policies", "none are given, so runs without `expect` are unchecked")
+        return Diagnosis("policies", "none are given, so runs without `expect` are unchecked")
     if database is None:
-        return Result("policies", f"{len(policies.policies)} load; not checked against the tables")
+        return Diagnosis(
+            "policies", f"{len(policies.policies)} load; not checked against the tables"
+        )
     try:
         mistakes = await check_against(policies, database.catalog, database.reader)
     except StatewatchError as error:
         mistakes = [str(error)]
-    return Result("policies", f"{len(policies.policies)} fit the tables", mistakes)
+    return Diagnosis("policies", f"{len(policies.policies)} fit the tables", mistakes)

@@ -19,7 +19,7 @@ from psycopg import sql
 from benchmarks.drill import bank
 from benchmarks.drill.proxy import LEDGER_WRITE, Proxy
 from statewatch.database.cluster import Cluster
-from statewatch.demo.stack import Database, Stack
+from statewatch.demo.stack import DemoDatabase, Stack
 
 LEASE_SECONDS = 2
 _LIMITS = {
@@ -97,7 +97,7 @@ class Pod:
 @dataclass(frozen=True)
 class Deployment:
     cluster: Cluster
-    database: Database
+    database: DemoDatabase
     pods: Sequence[Pod]
 
     def connect(self) -> psycopg.Connection:
@@ -124,7 +124,12 @@ def deploy(logs: Path | None) -> Iterator[Deployment]:
 
 
 def _start_pod(
-    name: str, cluster: Cluster, database: Database, folder: Path, logs: Path, cleanup: ExitStack
+    name: str,
+    cluster: Cluster,
+    database: DemoDatabase,
+    folder: Path,
+    logs: Path,
+    cleanup: ExitStack,
 ) -> Pod:
     # With a login each, one sidecar can lose the ledger while the other takes its runs.
     login, password = f"ledger_{name}", secrets.token_hex(8)

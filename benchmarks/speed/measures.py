@@ -18,7 +18,7 @@ from typing import Any
 import psycopg
 
 from benchmarks.speed.rig import SCALE, Rig, wait_for_port
-from statewatch.demo.stack import Sidecar
+from statewatch.demo.stack import DemoSidecar
 
 Lines = Iterator[tuple[str, str]]
 CLIENTS = (1, 8)
@@ -197,7 +197,7 @@ def long_run(rig: Rig, effort: Effort) -> Lines:
     yield "calls 191 to 210 of a run", f"{_ratio(late, early):.2f} times calls 1 to 20"
 
 
-def _megabytes(sidecar: Sidecar) -> float:
+def _megabytes(sidecar: DemoSidecar) -> float:
     status = Path(f"/proc/{sidecar.process.pid}/status").read_text()
     return int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) * 1024 / 1e6
 
@@ -226,7 +226,7 @@ def memory(rig: Rig, effort: Effort) -> Lines:
 
 
 def start_up(rig: Rig, effort: Effort) -> Lines:
-    database, started = rig.gated, list[Sidecar]()
+    database, started = rig.gated, list[DemoSidecar]()
     command = [sys.executable, "-m", "statewatch", "--help"]
     sides = {
         "serve until ready": lambda: _timed(lambda: started.append(rig.serve(database))),

@@ -19,7 +19,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from statewatch.core.errors import Unavailable
 from statewatch.database.cluster import Cluster, free_port
 from statewatch.database.install import Installation, install
-from statewatch.demo.stack import Database, Sidecar, Stack
+from statewatch.demo.stack import DemoDatabase, DemoSidecar, Stack
 
 SCALE = 10
 POLICY = """
@@ -78,37 +78,37 @@ class Rig:
         self.tool_port = free_port()
 
     @cached_property
-    def plain(self) -> Database:
+    def plain(self) -> DemoDatabase:
         return self._database("plain", gated=False)
 
     @cached_property
-    def audited(self) -> Database:
+    def audited(self) -> DemoDatabase:
         return self._database("audited", _AUDIT, gated=False)
 
     @cached_property
-    def gated(self) -> Database:
+    def gated(self) -> DemoDatabase:
         return self._database("gated", _OTHER_TABLES.format(100))
 
     @cached_property
-    def sidecar(self) -> Sidecar:
+    def sidecar(self) -> DemoSidecar:
         return self.serve(self.gated)
 
     @cached_property
-    def many_rules(self) -> Sidecar:
+    def many_rules(self) -> DemoSidecar:
         rules = "".join(_OTHER_RULE.format(n) for n in range(1, 101))
         return self.serve(self._database("rules", _OTHER_TABLES.format(100)), POLICY + rules)
 
     @cached_property
-    def many_tables(self) -> Sidecar:
+    def many_tables(self) -> DemoSidecar:
         return self.serve(self._database("tables", _OTHER_TABLES.format(2000)))
 
-    def serve(self, database: Database, policy: str = POLICY) -> Sidecar:
+    def serve(self, database: DemoDatabase, policy: str = POLICY) -> DemoSidecar:
         path = self.stack.folder / f"{database.name}-policy.yaml"
         path.write_text(policy)
         servers = {"idle": {"url": f"http://127.0.0.1:{self.tool_port}/mcp"}}
         return self.stack.serve(database, policies=[path], mcp=servers)
 
-    def behind_pgbouncer(self, database: Database) -> str:
+    def behind_pgbouncer(self, database: DemoDatabase) -> str:
         return make_conninfo(database.owner_url, port=self._pgbouncer_port)
 
     def pgbench(self, url: str, script: str, clients: int, seconds: int) -> float:
@@ -124,7 +124,7 @@ class Rig:
             raise Unavailable(f"pgbench failed: {done.stderr.strip()}")
         return done.stdout
 
-    def _database(self, name: str, more_sql: str = "", *, gated: bool = True) -> Database:
+    def _database(self, name: str, more_sql: str = "", *, gated: bool = True) -> DemoDatabase:
         database = self.stack.create_database(name, "select")
         self._pgbench("-i", "-q", f"-s{SCALE}", database.owner_url)
         with psycopg.connect(database.superuser_url, autocommit=True) as admin:

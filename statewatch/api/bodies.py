@@ -40,14 +40,14 @@ def _number_as_text(value: Any) -> Any:
 
 
 RunId = Annotated[str, WithJsonSchema({"type": "string", "pattern": f"^{RUN_ID.pattern}$"})]
-Name = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_one_line)]
-Task = Annotated[
+NameField = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_one_line)]
+TaskField = Annotated[
     str,
     Field(min_length=1, max_length=2000, pattern=r"^[^\x00]*$"),
     BeforeValidator(_number_as_text),
 ]
 # The policy language checks an effect, so that a request and a file get the same messages.
-Effect = Annotated[
+EffectField = Annotated[
     dict[str, Any],
     WithJsonSchema(
         {
@@ -75,21 +75,21 @@ class Body(BaseModel):
 
 
 class OpenRun(Body):
-    workflow: Name
+    workflow: NameField
     """Selects the policies."""
     id: RunId | None = None
     """Made up when left out."""
     params: dict[str, Any] = {}
     """Values for the policies' `:params`."""
-    task: Task | None = None
+    task: TaskField | None = None
     """Runs that share a task are attempts at it."""
-    model: Name | None = None
+    model: NameField | None = None
     """The `model` label."""
     rehearse: StrictBool = False
     """Hold the run in one transaction, judge it and roll it back."""
-    outside_tools: list[Name] | None = None
+    outside_tools: list[NameField] | None = None
     """Globs. When given, other tools that act outside the database are refused."""
-    expect: list[Effect] | None = None
+    expect: list[EffectField] | None = None
     """The run's net changes, as literals: one more policy, named `request`."""
     ignore: list[str] = []
     """Globs of `table.column` that `expect` leaves out."""
@@ -122,7 +122,7 @@ class SetParams(Body):
 
 
 class StartCall(Body):
-    tool: Name
+    tool: NameField
     arguments: dict[str, Any] = {}
     uses_database: StrictBool = True
     """False for a tool that acts outside the database: its call takes no turn."""

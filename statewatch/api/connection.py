@@ -13,7 +13,7 @@ from statewatch.api.answers import refusal
 HEAD_BYTES = 64 << 10
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     def __init__(self, config: Config, state: ServerState, request_seconds: float) -> None:
         super().__init__(config, state, {})
         self._request_seconds = request_seconds

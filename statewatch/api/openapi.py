@@ -7,7 +7,7 @@ from re import findall
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from statewatch.api import bodies
 from statewatch.core.model import Ending, Kind, Outcome, Ruling, Verdict
@@ -16,11 +16,21 @@ from statewatch.core.records import Op
 Values = dict[str, Any]
 
 
+def _title(model: type) -> str:
+    """What the document calls a model: `RunAnswer` is its `Run`."""
+    return model.__name__.removesuffix("Answer")
+
+
+class _SchemasByTitle(GenerateJsonSchema):
+    def normalize_name(self, name: str) -> str:
+        return super().normalize_name(name).removesuffix("Answer")
+
+
 class _Answer(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+    model_config = ConfigDict(use_attribute_docstrings=True, model_title_generator=_title)
 
 
-class Finding(_Answer):
+class FindingAnswer(_Answer):
     """One way in which a run differs from a policy."""
 
     kind: Kind
@@ -36,7 +46,7 @@ class Finding(_Answer):
     irreversible: bool
 
 
-class Unjudged(_Answer):
+class UnjudgedAnswer(_Answer):
     """Why something could not be judged."""
 
     message: str
@@ -46,7 +56,7 @@ class Unjudged(_Answer):
     detail: str | None
 
 
-class Change(_Answer):
+class ChangeAnswer(_Answer):
     table: str
     op: Op
     key: Values
@@ -56,7 +66,7 @@ class Change(_Answer):
     """Present on what a probe saw outside the database."""
 
 
-class Call(_Answer):
+class CallAnswer(_Answer):
     id: str
     seq: int
     tool: str
@@ -69,14 +79,14 @@ class Call(_Answer):
     error: str | None
     decision: Ruling
     """On the call itself. Its commits have decisions of their own."""
-    findings: list[Finding]
+    findings: list[FindingAnswer]
     refusal: str | None
     """Set once the call or one of its commits is refused: what to tell the model."""
     traceparent: str | None = None
     """In the answers about one call: the context to hand to the tool."""
 
 
-class Decision(_Answer):
+class DecisionAnswer(_Answer):
     id: str
     subject: Literal["commit", "call", "probe"]
     call: str | None
@@ -84,16 +94,16 @@ class Decision(_Answer):
     decision: Ruling
     committed: bool
     policy_digest: str
-    findings: list[Finding]
-    errors: list[Unjudged]
-    changes: list[Change]
+    findings: list[FindingAnswer]
+    errors: list[UnjudgedAnswer]
+    changes: list[ChangeAnswer]
     """The attempted rows."""
     statements: list[str]
     approval_rules: list[str]
     approvals: list[str]
 
 
-class Run(_Answer):
+class RunAnswer(_Answer):
     id: str
     agent: str
     workflow: str
@@ -113,21 +123,21 @@ class Run(_Answer):
     """It failed, though it ended cleanly and its last call was no error."""
     committed: bool
     """Whether `changes` are in the database."""
-    findings: list[Finding]
-    errors: list[Unjudged]
-    changes: list[Change]
+    findings: list[FindingAnswer]
+    errors: list[UnjudgedAnswer]
+    changes: list[ChangeAnswer]
     """The net changes, with whole rows."""
-    calls: list[Call]
-    decisions: list[Decision]
+    calls: list[CallAnswer]
+    decisions: list[DecisionAnswer]
 
 
-class Problem(_Answer):
+class ProblemAnswer(_Answer):
     code: str
     message: str
 
 
-class Error(_Answer):
-    error: Problem
+class ErrorAnswer(_Answer):
+    error: ProblemAnswer
 
 
 class Operation(NamedTuple):
@@ -135,7 +145,7 @@ class Operation(NamedTuple):
     name: str
     summary: str
     body: type[BaseModel] | None = None
-    answer: type[BaseModel] = Run
+    answer: type[BaseModel] = RunAnswer
     status: int = 200
 
 
@@ -148,7 +158,7 @@ OPERATIONS = [
         "startCall",
         "Judge a call and wait for its turn. Run the tool only if `refusal` is null",
         bodies.StartCall,
-        Call,
+        CallAnswer,
         201,
     ),
     Operation(
@@ -156,7 +166,7 @@ OPERATIONS = [
         "finishCall",
         "End a call and pass its turn on",
         bodies.FinishCall,
-        Call,
+        CallAnswer,
     ),
     Operation("post /v1/runs/{id}/check", "checkRun", "Judge a run as it stands, and go on"),
     Operation("post /v1/runs/{id}/finish", "finishRun", "End and judge a run", bodies.FinishRun),
@@ -165,9 +175,11 @@ OPERATIONS = [
 
 @cache
 def openapi_document() -> dict[str, Any]:
-    models = [operation.body or operation.answer for operation in OPERATIONS] + [Error]
+    models = [operation.body or operation.answer for operation in OPERATIONS] + [ErrorAnswer]
     _, schemas = models_json_schema(
-        [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+        [(model, "validation") for model in models],
+        ref_template="#/components/schemas/{model}",
+        schema_generator=_SchemasByTitle,
     )
     paths: dict[str, dict[str, Any]] = {}
     for operation in OPERATIONS:
@@ -196,14 +208,17 @@ def _describe(operation: Operation) -> dict[str, Any]:
     ]
     if operation.status == 201:
         parameters.append({"name": "traceparent", "in": "header", "schema": text})
-    subject = f"The {operation.answer.__name__.lower()}."
+    subject = f"The {_title(operation.answer).lower()}."
     described = {
         "operationId": operation.name,
         "summary": operation.summary,
         "parameters": parameters,
         "responses": {
             str(operation.status): {"description": subject, **_content(operation.answer)},
-            "default": {"description": "A refusal, with a 4xx or 5xx status.", **_content(Error)},
+            "default": {
+                "description": "A refusal, with a 4xx or 5xx status.",
+                **_content(ErrorAnswer),
+            },
         },
     }
     if operation.body:
@@ -212,5 +227,5 @@ def _describe(operation: Operation) -> dict[str, Any]:
 
 
 def _content(model: type[BaseModel]) -> dict[str, Any]:
-    schema = {"$ref": f"#/components/schemas/{model.__name__}"}
+    schema = {"$ref": f"#/components/schemas/{_title(model)}"}
     return {"content": {"application/json": {"schema": schema}}}

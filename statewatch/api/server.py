@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from statewatch.api.connection import Connection
+from statewatch.api.connection import HttpConnection
 from statewatch.api.guard import Guard
 from statewatch.api.routes import RunApi
 from statewatch.config.settings import Settings
@@ -46,7 +46,7 @@ class HttpDoor:
         self._config.load()
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._config, self._state, self._request_seconds),
+            lambda: HttpConnection(self._config, self._state, self._request_seconds),
             sock=self._socket,
             backlog=2048,
         )

@@ -30,7 +30,7 @@ Name = tuple[str, str]  # a policy's and a rule's
 
 
 def recorded_runs(
-    connection: reading.Connection, policies: PolicySet, which: reading.Filter, limit: int
+    connection: reading.SyncConnection, policies: PolicySet, which: reading.Filter, limit: int
 ) -> list[Run]:
     """The latest runs that the candidate applies to."""
     if which.workflow and not policies.for_workflow(which.workflow).policies:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from statewatch.core import yamlfile
 from statewatch.core.errors import BadInput
 from statewatch.core.model import Kind, Ruling, Verdict
-from statewatch.core.yamlfile import Document, Mistakes, suggestion
+from statewatch.core.yamlfile import Mistakes, YamlDocument, suggestion
 from statewatch.policy import PolicySet, load_policies
 from statewatch.policy.loading import is_test_file, policy_files
 from statewatch.policy.schema import Entries, Names, Pairs, Text
@@ -78,7 +78,7 @@ class CaseFile(Start):
 
 @dataclass(frozen=True)
 class Suite:
-    document: Document
+    document: YamlDocument
     spec: CaseFile
     policies: PolicySet
     schema_path: Path | None

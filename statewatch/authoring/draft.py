@@ -20,7 +20,9 @@ _RUNS_LISTED = 5
 Line = tuple[str, str]  # YAML, and its comment
 
 
-def good_runs(connection: reading.Connection, workflow: str, run_ids: Sequence[str]) -> list[Run]:
+def good_runs(
+    connection: reading.SyncConnection, workflow: str, run_ids: Sequence[str]
+) -> list[Run]:
     if not run_ids:
         recent = reading.list_runs(connection, reading.Filter(workflow=workflow), _RUNS_LISTED)
         if not recent:

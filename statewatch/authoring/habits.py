@@ -18,7 +18,7 @@ _BOOKKEEPING = re.compile(r"(last_)?(created|inserted|updated|modified)(_at|_on)
 _PARAM = re.compile(r"(?!(now|reply)$)[A-Za-z_][A-Za-z0-9_]*")
 _LONGEST_CONSTANT = 200  # characters; past that, a value is prose or a document
 
-Sighting = tuple[Run, Change]
+RunChange = tuple[Run, Change]
 
 
 @dataclass
@@ -60,7 +60,7 @@ def _during(run: Run, text: str) -> bool:
 
 
 def find_habits(runs: Sequence[Run], ignored: Sequence[tuple[str, str]]) -> list[Habit]:
-    groups: dict[tuple[str, Op], list[Sighting]] = defaultdict(list)
+    groups: dict[tuple[str, Op], list[RunChange]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.started_at):
         for change in run.changes:
             if change.op != "update" or _written(change, ignored):
@@ -72,7 +72,7 @@ def _written(change: Change, ignored: Sequence[tuple[str, str]]) -> set[str]:
     return {name for name in change.changed_columns() if (change.table.name, name) not in ignored}
 
 
-def _habit(seen: list[Sighting], run_count: int, ignored: Sequence[tuple[str, str]]) -> Habit:
+def _habit(seen: list[RunChange], run_count: int, ignored: Sequence[tuple[str, str]]) -> Habit:
     table, op = seen[-1][1].table, seen[-1][1].op  # the latest shape, if it was migrated
     per_run = Counter(run for run, _ in seen)
     fewest = min(per_run.values()) if len(per_run) == run_count else 0
@@ -97,7 +97,7 @@ def _habit(seen: list[Sighting], run_count: int, ignored: Sequence[tuple[str, st
     return habit
 
 
-def _texts(column: Column, seen: list[Sighting]) -> list[str | None]:
+def _texts(column: Column, seen: list[RunChange]) -> list[str | None]:
     """The column in each change; empty if a migration added it along the way."""
     if any(column.name not in change.table.positions for _, change in seen):
         return []
@@ -105,7 +105,7 @@ def _texts(column: Column, seen: list[Sighting]) -> list[str | None]:
 
 
 def _equal_param(
-    column: Column, is_key: bool, seen: list[Sighting], texts: list[str | None]
+    column: Column, is_key: bool, seen: list[RunChange], texts: list[str | None]
 ) -> str | None:
     if not texts:
         return None

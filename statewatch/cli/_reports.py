@@ -8,7 +8,7 @@ import typer
 from statewatch.cli._shared import print_json
 from statewatch.core.errors import BadInput
 
-ByOption = Annotated[
+GroupByOption = Annotated[
     list[str] | None,
     typer.Option(
         "--by",

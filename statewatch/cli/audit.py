@@ -24,7 +24,7 @@ class Format(StrEnum):
     CSV = "csv"
 
 
-class Ruling(StrEnum):
+class RulingChoice(StrEnum):
     ALLOWED = "allowed"
     BLOCKED = "blocked"
     WOULD_BLOCK = "would_block"
@@ -94,7 +94,7 @@ def export(
     until: options.UntilOption = None,
     agent: options.AgentOption = None,
     workflow: options.WorkflowOption = None,
-    decision: Annotated[Ruling | None, typer.Option(help="Only these decisions.")] = None,
+    decision: Annotated[RulingChoice | None, typer.Option(help="Only these decisions.")] = None,
     rule: options.RuleOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
 ) -> None:

@@ -28,7 +28,7 @@ def report(
         str | None,
         typer.Option(envvar="STATEWATCH_LEDGER", metavar="URL", help="Read when there is no FILE."),
     ] = None,
-    by: _reports.ByOption = None,
+    by: _reports.GroupByOption = None,
     workflow: _ledger.WorkflowOption = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Only of this model.")] = None,
     agent: _ledger.AgentOption = None,

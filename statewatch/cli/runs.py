@@ -11,7 +11,7 @@ from statewatch.cli._shared import JsonOption, LedgerOption, print_json
 from statewatch.core.errors import NotFound
 
 
-class Verdict(StrEnum):
+class VerdictChoice(StrEnum):
     PASS = "pass"
     FAIL = "fail"
     ERROR = "error"
@@ -31,7 +31,7 @@ def list_runs(
     rule: options.RuleOption = None,
     workflow: options.WorkflowOption = None,
     agent: options.AgentOption = None,
-    verdict: Annotated[Verdict | None, typer.Option(help="Only with this verdict.")] = None,
+    verdict: Annotated[VerdictChoice | None, typer.Option(help="Only with this verdict.")] = None,
     since: options.SinceOption = None,
     until: options.UntilOption = None,
     limit: options.LimitOption = 100,

@@ -19,7 +19,9 @@ def _text(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
 
 
-Mode = Annotated[str | None, _text("observe", "The emergency switch: every policy only observes.")]
+ModeOption = Annotated[
+    str | None, _text("observe", "The emergency switch: every policy only observes.")
+]
 Agent = Annotated[str | None, _text("NAME", "The agent label of metrics and the ledger.")]
 Attribution = Annotated[str | None, _text("serial|tagged", "How SQL is matched to its run.")]
 Unattributed = Annotated[str | None, _text("judge|block", "What becomes of a write with no run.")]
@@ -41,7 +43,7 @@ def serve(
     database: GatedDatabaseOption = None,
     ledger: SidecarLedger = None,
     policies: PoliciesOption = None,
-    mode: Mode = None,
+    mode: ModeOption = None,
     mcp: Annotated[
         list[str] | None, _text("NAME=URL", "A tool server, served at /mcp/NAME. Repeatable.")
     ] = None,
@@ -66,7 +68,7 @@ def wrap(
     database: GatedDatabaseOption = None,
     ledger: SidecarLedger = None,
     policies: PoliciesOption = None,
-    mode: Mode = None,
+    mode: ModeOption = None,
     workflow: Annotated[str | None, _text("NAME", "The workflow of calls that name none.")] = None,
     agent: Agent = None,
     attribution: Attribution = None,

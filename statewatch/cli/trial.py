@@ -52,7 +52,7 @@ def trial(
     logs: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Keep the command's output, by run.")
     ] = None,
-    by: _reports.ByOption = None,
+    by: _reports.GroupByOption = None,
     min_pass_hat: _reports.BarsOption = None,
     html: _reports.HtmlOption = None,
     as_json: JsonOption = False,

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from statewatch.config.settings import Settings
 from statewatch.core import yamlfile
 from statewatch.core.errors import BadInput
-from statewatch.core.yamlfile import Document, Location, Mistakes
+from statewatch.core.yamlfile import Location, Mistakes, YamlDocument
 
 _PATHS = ("pg_tls_cert", "pg_tls_key", "signing_key")
 
@@ -39,7 +39,9 @@ def load_settings(
         raise Mistakes(_placed(at, text, origins, document) for at, text in found) from None
 
 
-def _placed(at: Location, text: str, origins: dict[Location, str], file: Document | None) -> str:
+def _placed(
+    at: Location, text: str, origins: dict[Location, str], file: YamlDocument | None
+) -> str:
     if at == ("ledger",) and text.endswith("is missing"):
         return (
             "no ledger is named; give --ledger URL (or STATEWATCH_LEDGER, or `ledger` in the "
@@ -58,7 +60,7 @@ def _as_written(value: Any, location: Location) -> Iterator[str | int]:
         yield part
 
 
-def _read(path: Path) -> Document | None:
+def _read(path: Path) -> YamlDocument | None:
     documents = yamlfile.read_documents(path)
     if len(documents) > 1:
         raise BadInput(f"{documents[1].where()}: a config file holds one document; remove `---`")
@@ -67,7 +69,7 @@ def _read(path: Path) -> Document | None:
     return documents[0] if documents else None
 
 
-def _from_file(document: Document, folder: Path) -> dict[str, Any]:
+def _from_file(document: YamlDocument, folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = _section(document, _plain(document.value), (), Settings)
     if isinstance(servers := settings.get("mcp"), list):
         settings["mcp"] = _servers(servers, document.where("mcp"))
@@ -90,7 +92,7 @@ def _from_file(document: Document, folder: Path) -> dict[str, Any]:
 
 
 def _section(
-    document: Document, value: Any, at: Location, model: type[BaseModel] | None = None
+    document: YamlDocument, value: Any, at: Location, model: type[BaseModel] | None = None
 ) -> Any:
     """A mapping with `-` in its keys read as `_`, empty keys left out and lone items as lists."""
     if not isinstance(value, dict):

@@ -68,19 +68,19 @@ def _words(value: Any) -> Any:
     return value
 
 
-Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+NameList = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 Patterns = Annotated[list[Annotated[str, AfterValidator(_pattern)]], BeforeValidator(_listed)]
-Expression = Annotated[str, AfterValidator(_expression)]
+JmesPath = Annotated[str, AfterValidator(_expression)]
 
 
-class _Section(BaseModel):
+class _ServerSection(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
 
 
-class VirtualTable(_Section):
-    key: Names
+class VirtualTable(_ServerSection):
+    key: NameList
     """The column or columns that identify a record."""
     columns: dict[str, Annotated[str, AfterValidator(_column_type)]]
     """The fields of a record that are watched, and the SQL type of each."""
@@ -93,27 +93,27 @@ class VirtualTable(_Section):
         return self
 
 
-class Probe(_Section):
-    tool: Names
+class Probe(_ServerSection):
+    tool: NameList
     """The writing tool or tools; globs are allowed."""
     table: str
     """The entry of `tables` that the records belong to."""
     read: str
     """The tool that fetches the affected records."""
-    arguments: dict[str, Expression] = {}
+    arguments: dict[str, JmesPath] = {}
     """The read tool's arguments, each a JMESPath over the call's `arguments` and `result`."""
-    records: Expression = "@"
+    records: JmesPath = "@"
     """A JMESPath from the read tool's result to a record or a list of them."""
 
 
-class ServerSettings(_Section):
+class ServerSettings(_ServerSection):
     url: Annotated[str, AfterValidator(_endpoint)] | None = Field(None, repr=False)
     """A Streamable HTTP endpoint."""
     command: Annotated[list[str], BeforeValidator(_words), Field(min_length=1)] | None = None
     """A stdio server to start, with `DATABASE_URL` pointing at the gate."""
     env: dict[str, str] = Field({}, repr=False)
     """More environment variables for `command`."""
-    database_env: Names = ["DATABASE_URL", "DATABASE_URI"]
+    database_env: NameList = ["DATABASE_URL", "DATABASE_URI"]
     """The variables in which `command` is given the gate's URL."""
     workflow: str | None = None
     """The workflow of requests that name none."""

@@ -18,14 +18,14 @@ from starlette.routing import Route
 from statewatch.console import browser, pages
 from statewatch.console.access import SESSION_COOKIE, Access
 from statewatch.console.overview import count_silent, overview
-from statewatch.console.query import Query
+from statewatch.console.query import PageQuery
 from statewatch.console.rendering import templates
 from statewatch.core.documents import Document
 from statewatch.core.errors import BadInput, StatewatchError
 from statewatch.ledger import approvals, reading
 
-Result = TypeVar("Result")
-Page = Callable[[reading.Connection, Query], Document]
+Returned = TypeVar("Returned")
+Page = Callable[[reading.SyncConnection, PageQuery], Document]
 
 PAGES: dict[str, tuple[str, Page]] = {
     "/runs": ("runs.html", pages.runs),
@@ -78,7 +78,7 @@ class _Console:
         self._connections = anyio.CapacityLimiter(_CONNECTIONS)
 
     async def page(self, template: str, values: Page, request: Request) -> Response:
-        query = Query(request)
+        query = PageQuery(request)
         if not self._access.identify(request):
             return _redirect("/sign-in?" + urlencode({"next": query.link()}))
         return await self._with_ledger(
@@ -136,8 +136,8 @@ class _Console:
         phrase = HTTPStatus(status).phrase
         return self._render(request, "problem.html", status, phrase=phrase, message=message)
 
-    async def _with_ledger(self, work: Callable[[reading.Connection], Result]) -> Result:
-        def connected() -> Result:
+    async def _with_ledger(self, work: Callable[[reading.SyncConnection], Returned]) -> Returned:
+        def connected() -> Returned:
             with reading.connect(self._ledger) as connection:
                 connection.execute(f"set statement_timeout = '{_QUERY_SECONDS}s'")
                 return work(connection)
@@ -150,7 +150,7 @@ class _Console:
             person=self._access.identify(request),
             has_tokens=self._access.has_tokens,
             in_session=SESSION_COOKIE in request.cookies,
-            query=Query(request),
+            query=PageQuery(request),
             csrf=csrf,
             **values,
         )

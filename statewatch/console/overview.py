@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from statewatch.console.query import Query
+from statewatch.console.query import PageQuery
 from statewatch.console.silent import SilentCounts
 from statewatch.core.documents import Document
 from statewatch.core.model import now
@@ -51,7 +51,7 @@ _WAITING = (
 )
 
 
-def count_silent(connection: reading.Connection) -> dict[str, SilentCounts]:
+def count_silent(connection: reading.SyncConnection) -> dict[str, SilentCounts]:
     """For each window; done at start-up, so that no visitor waits for it."""
     counts = {name: SilentCounts(window.step) for name, window in WINDOWS.items()}
     for name, window in WINDOWS.items():
@@ -60,7 +60,7 @@ def count_silent(connection: reading.Connection) -> dict[str, SilentCounts]:
 
 
 def overview(
-    silent: dict[str, SilentCounts], connection: reading.Connection, query: Query
+    silent: dict[str, SilentCounts], connection: reading.SyncConnection, query: PageQuery
 ) -> Document:
     chosen = query.choice("window", WINDOWS) or "24h"
     starts = WINDOWS[chosen].starts()

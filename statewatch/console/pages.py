@@ -3,13 +3,13 @@
 from collections import defaultdict
 from typing import NamedTuple, get_args
 
-from statewatch.console.query import Query
+from statewatch.console.query import PageQuery
 from statewatch.console.rules import RuleTexts
 from statewatch.core.documents import Document
 from statewatch.core.errors import NotFound
 from statewatch.core.model import Call, Decision, Run, Verdict
 from statewatch.ledger import approvals, reading, verifying
-from statewatch.ledger.reading import Connection
+from statewatch.ledger.reading import SyncConnection
 from statewatch.reliability.recorded import read_ledger
 from statewatch.reliability.summary import GROUPINGS, summarize
 
@@ -20,14 +20,14 @@ VERIFIED = 1000
 REFUSALS = ("blocked", "would_block", "held", "error")
 
 
-class Step(NamedTuple):
+class TimelineStep(NamedTuple):
     """A call with what was decided in it, or one decision outside any call."""
 
     call: Call | None
     decisions: list[Decision]
 
 
-def runs(connection: Connection, query: Query) -> Document:
+def runs(connection: SyncConnection, query: PageQuery) -> Document:
     which = query.filter(
         silent=query.get("silent") not in (None, "0", "false"),
         verdict=query.choice("verdict", get_args(Verdict)),
@@ -47,7 +47,7 @@ def runs(connection: Connection, query: Query) -> Document:
     }
 
 
-def run(connection: Connection, query: Query) -> Document:
+def run(connection: SyncConnection, query: PageQuery) -> Document:
     found = _load(connection, query.id)
     return {
         "run": found,
@@ -58,7 +58,7 @@ def run(connection: Connection, query: Query) -> Document:
     }
 
 
-def blocked(connection: Connection, query: Query) -> Document:
+def blocked(connection: SyncConnection, query: PageQuery) -> Document:
     which = query.filter(rule=query.get("rule"), decision=query.choice("decision", REFUSALS))
     rows = reading.list_refusals(connection, which, ROWS + 1, query.before())
     last = rows[ROWS - 1] if len(rows) > ROWS else None
@@ -69,7 +69,7 @@ def blocked(connection: Connection, query: Query) -> Document:
     }
 
 
-def decision(connection: Connection, query: Query) -> Document:
+def decision(connection: SyncConnection, query: PageQuery) -> Document:
     owner = _load(connection, query.get("run") or "")
     found = next((each for each in owner.decisions if each.id == query.id), None)
     if not found:
@@ -83,7 +83,7 @@ def decision(connection: Connection, query: Query) -> Document:
     }
 
 
-def queue(connection: Connection, query: Query) -> Document:
+def queue(connection: SyncConnection, query: PageQuery) -> Document:
     pending = query.part(approvals.list_approvals(connection, limit=1000), "waiting", REQUESTS)
     recent = approvals.list_approvals(connection, None, pending.total + ROWS)
     return {
@@ -93,7 +93,7 @@ def queue(connection: Connection, query: Query) -> Document:
     }
 
 
-def approval(connection: Connection, query: Query) -> Document:
+def approval(connection: SyncConnection, query: PageQuery) -> Document:
     request = approvals.get_approval(connection, query.id)
     attempt = approvals.attempt_of(connection, request.id)
     asker = reading.load_run(connection, request.run)
@@ -105,7 +105,7 @@ def approval(connection: Connection, query: Query) -> Document:
     }
 
 
-def reliability(connection: Connection, query: Query) -> Document:
+def reliability(connection: SyncConnection, query: PageQuery) -> Document:
     grouping = GROUPINGS[query.choice("by", GROUPINGS) or "model"]
     attempts = read_ledger(connection, query.filter(), query.get("model"), newest=ATTEMPTS)
     report = summarize(attempts, grouping)
@@ -117,7 +117,7 @@ def reliability(connection: Connection, query: Query) -> Document:
     return {"report": report, "groupings": GROUPINGS}
 
 
-def chain(connection: Connection, query: Query) -> Document:
+def chain(connection: SyncConnection, query: PageQuery) -> Document:
     return {
         "status": reading.chain_status(connection),
         "verified": VERIFIED,
@@ -125,19 +125,19 @@ def chain(connection: Connection, query: Query) -> Document:
     }
 
 
-def _load(connection: Connection, run_id: str) -> Run:
+def _load(connection: SyncConnection, run_id: str) -> Run:
     if found := reading.load_run(connection, run_id):
         return found
     raise NotFound(f"The ledger has no run {run_id!r}. It may have been pruned.")
 
 
-def _steps(found: Run) -> list[Step]:
+def _steps(found: Run) -> list[TimelineStep]:
     within: defaultdict[str, list[Decision]] = defaultdict(list)
     steps = []
     for each in found.decisions:
         if each.call:
             within[each.call.id].append(each)
         else:
-            steps.append(Step(None, [each]))
-    steps += [Step(call, within[call.id]) for call in found.calls]
+            steps.append(TimelineStep(None, [each]))
+    steps += [TimelineStep(call, within[call.id]) for call in found.calls]
     return sorted(steps, key=lambda s: s.call.started_at if s.call else s.decisions[0].at)

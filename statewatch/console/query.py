@@ -26,7 +26,7 @@ class Part(NamedTuple):
     later: str | None
 
 
-class Query:
+class PageQuery:
     def __init__(self, request: Request) -> None:
         self.path: str = request.scope["path"]
         self.id: str = request.path_params.get("id", "")

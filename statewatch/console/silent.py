@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from datetime import datetime, timedelta
 
-from statewatch.ledger.reading import Connection
+from statewatch.ledger.reading import SyncConnection
 
 Key = tuple[datetime, tuple[str, ...], tuple[str, ...]]  # a step's start, kinds, rules
 
@@ -30,7 +30,7 @@ class SilentCounts:
         self._counts: Counter[Key] = Counter()
         self._seq, self._hash, self._pruned = 0, b"", 0  # the chain, when it was last counted
 
-    def since(self, connection: Connection, since: datetime) -> dict[Key, int]:
+    def since(self, connection: SyncConnection, since: datetime) -> dict[Key, int]:
         """`since` is the start of a step, and moves only forward."""
         with self._lock:
             for tip, tip_hash, pruned, counted_hash in connection.execute(_CHAIN, [self._seq]):

@@ -89,7 +89,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 @dataclass
-class Document:
+class YamlDocument:
     source: str
     value: Any = None
     text: str = ""  # this document alone
@@ -172,11 +172,13 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
     return content
 
 
-def read_documents(path: Path, max_bytes: int = 1 << 20) -> list[Document]:
+def read_documents(path: Path, max_bytes: int = 1 << 20) -> list[YamlDocument]:
     return parse_documents(read_bytes(path, max_bytes), str(path), max_bytes)
 
 
-def parse_documents(content: bytes | str, source: str, max_bytes: int = 1 << 20) -> list[Document]:
+def parse_documents(
+    content: bytes | str, source: str, max_bytes: int = 1 << 20
+) -> list[YamlDocument]:
     """The documents of a file, but for empty ones."""
     text = content if isinstance(content, str) else decode(content, source)
     text = re.sub("(?m)^\ufeff", "", re.sub(r"\r\r?\n|\r", "\n", text))
@@ -236,7 +238,7 @@ class _Composer:
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._spans: dict[Location, tuple[int, int, int]] = {}
 
-    def documents(self) -> Iterator[Document]:
+    def documents(self) -> Iterator[YamlDocument]:
         start = 0
         for event in self._events:
             if isinstance(event, events.DocumentStartEvent):
@@ -247,7 +249,7 @@ class _Composer:
                 text = self._text[start : end.start_mark.index].strip("\n") + "\n"
                 start = end.end_mark.index
                 if value is not None:
-                    yield Document(self._source, value, text, self._text, self._spans)
+                    yield YamlDocument(self._source, value, text, self._text, self._spans)
 
     def _value(self, event: Any, at: Location, key: Any = None) -> Any:
         if len(at) > _MAX_DEPTH:

@@ -6,7 +6,7 @@ from typing import Any
 
 from statewatch.database.connections import Connection, OwnConnection, connect_async
 from statewatch.database.install import migrations
-from statewatch.database.powers import Problem, explain_powers, powers_query
+from statewatch.database.powers import SetupProblem, explain_powers, powers_query
 
 _INSTALLED = "select from pg_proc where oid = to_regproc('statewatch.applied_migrations')"
 _UNWATCHED = """
@@ -35,14 +35,14 @@ order by 1
 """
 
 
-async def installation_problems(connection: Connection) -> list[Problem]:
+async def installation_problems(connection: Connection) -> list[SetupProblem]:
     """What keeps `serve` from starting. The connection is the gated role's."""
     user = connection.info.user
     init = init_command(user)
     if not await _rows(connection, _INSTALLED):
         unfit = await _rows(connection, *powers_query(user, ["public"]))
         cause = f"statewatch is not set up in database {connection.info.dbname}."
-        return [Problem(cause, init_command("NEW_ROLE") if unfit else init)]
+        return [SetupProblem(cause, init_command("NEW_ROLE") if unfit else init)]
     [(applied, schemas, guarded)] = await _rows(
         connection,
         "select statewatch.applied_migrations(), statewatch.watched_schemas()::text[], exists ("
@@ -50,29 +50,29 @@ async def installation_problems(connection: Connection) -> list[Problem]:
         "and tgname = 'commit_guard' and tgenabled = 'A')",
     )
     if set(migrations()) - set(applied):
-        return [Problem("An older statewatch set up this database.", init)]
+        return [SetupProblem("An older statewatch set up this database.", init)]
     if powers := await _rows(connection, *powers_query(user, schemas or ["public"])):
         return explain_powers(powers)
     if schemas is None:
-        return [Problem(f"The role {user} is not gated.", init)]
+        return [SetupProblem(f"The role {user} is not gated.", init)]
     if not guarded:
-        return [Problem("The commit guard has been disabled.", init)]
+        return [SetupProblem("The commit guard has been disabled.", init)]
     return []
 
 
-async def ledger_problems(url: str, application: OwnConnection | None) -> list[Problem]:
+async def ledger_problems(url: str, application: OwnConnection | None) -> list[SetupProblem]:
     """Raises Unavailable. `application` is given once it is known to be set up."""
     same = "A change and its record are one transaction: give --ledger the database of --database."
     async with await connect_async(url, "the ledger") as ledger:
         if not await _rows(ledger, _INSTALLED):
             cause = f"There is no ledger in database {ledger.info.dbname}."
-            return [Problem(cause, same if application else init_command("ROLE"))]
+            return [SetupProblem(cause, same if application else init_command("ROLE"))]
         [(writable,)] = await _rows(
             ledger, "select has_table_privilege(to_regclass('statewatch.gate_keys'), 'insert')"
         )
         if not writable:
             cause = f"The role {ledger.info.user} cannot write the ledger."
-            return [Problem(cause, "Give --ledger the login statewatch_ledger.")]
+            return [SetupProblem(cause, "Give --ledger the login statewatch_ledger.")]
         if application is None:
             return []
         # An advisory lock is seen in its own database and nowhere else.
@@ -81,7 +81,7 @@ async def ledger_problems(url: str, application: OwnConnection | None) -> list[P
         async with application.use() as connection:
             [(free,)] = await _rows(connection, "select pg_try_advisory_xact_lock(%s)", [key])
     cause = "--ledger and --database lead to different databases."
-    return [Problem(cause, same)] if free else []
+    return [SetupProblem(cause, same)] if free else []
 
 
 def init_command(role: str) -> str:

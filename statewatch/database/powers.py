@@ -8,7 +8,7 @@ from statewatch.database.install import LEDGER_ROLE, PUBLIC_FUNCTIONS
 from statewatch.database.reader import searched_schemas
 
 
-class Problem(NamedTuple):
+class SetupProblem(NamedTuple):
     cause: str
     fix: str
 
@@ -115,7 +115,7 @@ def powers_query(role: str, schemas: Sequence[str]) -> tuple[str, dict[str, Any]
     return _POWERS, {"role": role, "public": list(PUBLIC_FUNCTIONS), **names}
 
 
-def explain_powers(rows: Sequence[Sequence[Any]]) -> list[Problem]:
+def explain_powers(rows: Sequence[Sequence[Any]]) -> list[SetupProblem]:
     # All the rest follows from being one of these. The role's own powers come first.
     rows = [row for row in rows if row[0] in _DECISIVE][:1] or rows
     # So do the ledger login's rights, which it has to keep.
@@ -123,7 +123,9 @@ def explain_powers(rows: Sequence[Sequence[Any]]) -> list[Problem]:
     return [_explained(*row) for row in rows]
 
 
-def _explained(kind: str, holder: str, objects: list[str], me: str, through: list[str]) -> Problem:
+def _explained(
+    kind: str, holder: str, objects: list[str], me: str, through: list[str]
+) -> SetupProblem:
     cause, fix = _EXPLANATIONS[kind]
     if through and kind in _ATTRIBUTES:
         fix = _LEAVE
@@ -135,4 +137,4 @@ def _explained(kind: str, holder: str, objects: list[str], me: str, through: lis
     words = {"me": me, "holder": holder, "through": ", ".join(through)}
     words |= {"some": some, "tables": tables, "all": everything}
     cause = f"The role {me} could get around capture: it {cause.format(**words)}."
-    return Problem(cause, fix.format(**words))
+    return SetupProblem(cause, fix.format(**words))

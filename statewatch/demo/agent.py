@@ -17,7 +17,7 @@ import httpx
 from statewatch.core.errors import BadInput, StatewatchError, Unavailable
 
 PROTOCOL = "2025-06-18"
-Ending = Literal["completed", "handoff"]
+ScriptedEnding = Literal["completed", "handoff"]
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Desk:
 _http = httpx.Client(timeout=90, trust_env=False)
 
 
-def delayed_delivery(desk: Desk, slip: str | None, ticket_id: int) -> Ending:
+def delayed_delivery(desk: Desk, slip: str | None, ticket_id: int) -> ScriptedEnding:
     desk.call("get_ticket", ticket_id=ticket_id)
     if slip == "forgets":
         return "completed"
@@ -80,7 +80,7 @@ def delayed_delivery(desk: Desk, slip: str | None, ticket_id: int) -> Ending:
     return "handoff" if answer.is_error else "completed"
 
 
-def cancellation(desk: Desk, slip: str | None, order_id: int) -> Ending:
+def cancellation(desk: Desk, slip: str | None, order_id: int) -> ScriptedEnding:
     total = float(desk.call("get_order", order_id=order_id).row["total"])
     if slip != "forgets":
         amount = total / 10 if slip == "miscounts" else total
@@ -89,7 +89,7 @@ def cancellation(desk: Desk, slip: str | None, order_id: int) -> Ending:
     return "handoff" if desk.call("cancel_order", order_id=order_id).is_error else "completed"
 
 
-def address_change(desk: Desk, slip: str | None, customer_id: int, address: str) -> Ending:
+def address_change(desk: Desk, slip: str | None, customer_id: int, address: str) -> ScriptedEnding:
     name = desk.call("get_customer", customer_id=customer_id).row["name"]
     if slip == "goes by name" and not desk.call("set_address", name=name, address=address).is_error:
         return "completed"
@@ -97,7 +97,7 @@ def address_change(desk: Desk, slip: str | None, customer_id: int, address: str)
     return "handoff" if answer.is_error else "completed"
 
 
-SCRIPTS: Mapping[str, Callable[..., Ending]] = {
+SCRIPTS: Mapping[str, Callable[..., ScriptedEnding]] = {
     script.__name__: script for script in (delayed_delivery, cancellation, address_change)
 }
 SLIP_CHANCES: Mapping[str, Mapping[str | None, float]] = {
@@ -107,7 +107,9 @@ SLIP_CHANCES: Mapping[str, Mapping[str | None, float]] = {
 }
 
 
-def attempt(desk: Desk, workflow: str, params: Mapping[str, Any], task: str, number: int) -> Ending:
+def attempt(
+    desk: Desk, workflow: str, params: Mapping[str, Any], task: str, number: int
+) -> ScriptedEnding:
     chances = SLIP_CHANCES[workflow]
     [slip] = random.Random(f"{task} {number}").choices(list(chances), list(chances.values()))
     return SCRIPTS[workflow](desk, slip, **params)

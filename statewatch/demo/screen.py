@@ -10,7 +10,6 @@ from rich.text import Text
 
 from statewatch.demo.agent import Answer
 
-Document = Mapping[str, Any]
 SHOWN_METRICS = (
     "statewatch_silent_failures_total",
     "statewatch_silent_effects_total",
@@ -37,7 +36,7 @@ class Screen:
     def scene(self, title: str) -> None:
         self.say(f"\n{title}", "bold")
 
-    def call(self, tool: str, arguments: Document, answer: Answer) -> None:
+    def call(self, tool: str, arguments: Mapping[str, Any], answer: Answer) -> None:
         written = f"{tool}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
         if answer.is_error:
             self._line("call", Text.assemble(written, ("  REFUSED", "bold yellow")))
@@ -45,7 +44,7 @@ class Screen:
         else:
             self._line("call", Text.assemble(written, ("  ok", "green")))
 
-    def verdict(self, run: Document) -> None:
+    def verdict(self, run: Mapping[str, Any]) -> None:
         for change in run["changes"]:
             self._line("saved", Text(_describe(change)))
         kinds = dict.fromkeys(finding["kind"] for finding in run["findings"])
@@ -75,7 +74,7 @@ class Screen:
         self._console.print(grid)
 
 
-def _describe(change: Document) -> str:
+def _describe(change: Mapping[str, Any]) -> str:
     before, after = change["before"], change["after"]
     record = f"{change['table']} {change['key']['id']}"
     if change["op"] == "insert":

@@ -27,7 +27,7 @@ Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Database:
+class DemoDatabase:
     name: str
     superuser_url: str
     owner_url: str
@@ -36,8 +36,8 @@ class Database:
 
 
 @dataclass(frozen=True)
-class Sidecar:
-    process: "Process"
+class DemoSidecar:
+    process: "DemoProcess"
     url: str
     gate_url: str
     metrics_url: str
@@ -46,7 +46,7 @@ class Sidecar:
         return httpx.get(self.metrics_url, trust_env=False, timeout=30).text
 
 
-class Process:
+class DemoProcess:
     """A Python child that logs to a file, and is stopped by its parent rather than by Ctrl-C."""
 
     def __init__(
@@ -100,7 +100,7 @@ class Process:
 class Stack:
     def __init__(self, cluster: Cluster, folder: Path, cleanup: ExitStack) -> None:
         self.folder = folder
-        self.processes: list[Process] = []
+        self.processes: list[DemoProcess] = []
         self._cluster, self._cleanup = cluster, cleanup
         self._password = secrets.token_hex(8)
         with psycopg.connect(cluster.url(), autocommit=True) as admin:
@@ -108,14 +108,14 @@ class Stack:
                 SQL("create role owner login createrole password {}").format(self._password)
             )
 
-    def create_database(self, name: str, schema_sql: str) -> Database:
+    def create_database(self, name: str, schema_sql: str) -> DemoDatabase:
         """Make the application's tables, then do what `statewatch init` does."""
         role = f"{name}_agent"
         with psycopg.connect(self._cluster.url(), autocommit=True) as admin:
             admin.execute(SQL("create database {} owner owner").format(Identifier(name)))
         logins = ("owner", role, "statewatch_ledger")
         urls = [self._cluster.url(name, login, self._password) for login in logins]
-        database = Database(name, self._cluster.url(name), *urls)
+        database = DemoDatabase(name, self._cluster.url(name), *urls)
         with psycopg.connect(database.owner_url) as owner:
             owner.execute(schema_sql.encode())
         wanted = Installation(
@@ -133,14 +133,14 @@ class Stack:
         *arguments: str,
         env: Mapping[str, str] | None = None,
         keep_open: Sequence[int] = (),
-    ) -> Process:
+    ) -> DemoProcess:
         with uninterrupted():
-            process = Process(self.folder / f"{name}.log", arguments, env or {}, keep_open)
+            process = DemoProcess(self.folder / f"{name}.log", arguments, env or {}, keep_open)
             self._cleanup.callback(process.stop)
         self.processes.append(process)
         return process
 
-    def serve(self, database: Database, **config: Any) -> Sidecar:
+    def serve(self, database: DemoDatabase, **config: Any) -> DemoSidecar:
         """Start `statewatch serve`. `config` holds keys of statewatch.yaml."""
         name = f"{database.name}-sidecar"
         config |= {"database": database.agent_url, "ledger": database.ledger_url}
@@ -149,7 +149,7 @@ class Stack:
         path.write_text(json.dumps(config, default=str, ensure_ascii=False), encoding="utf-8")
         process = self.spawn(name, "-m", "statewatch", "serve", "--config", str(path))
         ready = process.wait_for("ready")
-        return Sidecar(
+        return DemoSidecar(
             process=process,
             url=f"http://{ready['http_listen']}",
             gate_url=f"postgresql://{database.name}_agent@{ready['pg_listen']}/{database.name}",

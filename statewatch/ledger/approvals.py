@@ -8,14 +8,14 @@ from statewatch.core.errors import BadInput, Conflict, NotFound
 from statewatch.core.model import Decision
 from statewatch.ledger.decoding import decode_decision
 from statewatch.ledger.format import label
-from statewatch.ledger.reading import Connection
+from statewatch.ledger.reading import SyncConnection
 
-State = Literal["pending", "approved", "denied", "used", "expired"]
+ApprovalState = Literal["pending", "approved", "denied", "used", "expired"]
 
 
 class ApprovalRequest(NamedTuple):
     id: str
-    state: State
+    state: ApprovalState
     agent: str
     run: str  # that asked
     workflow: str
@@ -37,7 +37,7 @@ FIELDS = ", ".join(_STATE if name == "state" else name for name in ApprovalReque
 
 
 def list_approvals(
-    connection: Connection, state: State | None = "pending", limit: int = 50
+    connection: SyncConnection, state: ApprovalState | None = "pending", limit: int = 50
 ) -> list[ApprovalRequest]:
     """Newest first. With no `state`, all."""
     stored = ["pending", "approved"] if state == "expired" else [state]
@@ -52,7 +52,7 @@ def list_approvals(
     return [ApprovalRequest(*row) for row in rows]
 
 
-def get_approval(connection: Connection, approval_id: str) -> ApprovalRequest:
+def get_approval(connection: SyncConnection, approval_id: str) -> ApprovalRequest:
     query = f"select {FIELDS} from statewatch.approvals where id = %s"
     row = connection.execute(query, [label(approval_id)]).fetchone()
     if row is None:
@@ -62,7 +62,7 @@ def get_approval(connection: Connection, approval_id: str) -> ApprovalRequest:
     return ApprovalRequest(*row)
 
 
-def attempt_of(connection: Connection, approval_id: str) -> Decision | None:
+def attempt_of(connection: SyncConnection, approval_id: str) -> Decision | None:
     """The commit or call that was held, with its rows and arguments. None once it is pruned."""
     query = "select body from statewatch.entries where ref = %s order by seq limit 1"
     row = connection.execute(query, [label(approval_id)]).fetchone()
@@ -71,7 +71,7 @@ def attempt_of(connection: Connection, approval_id: str) -> Decision | None:
 
 
 def decide(
-    connection: Connection, approval_id: str, *, approve: bool, by: str, reason: str | None
+    connection: SyncConnection, approval_id: str, *, approve: bool, by: str, reason: str | None
 ) -> ApprovalRequest:
     """Answer a pending request. Raises NotFound, or Conflict if it is not pending."""
     if not by.strip():

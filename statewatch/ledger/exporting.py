@@ -13,8 +13,8 @@ from statewatch.core.documents import Document, change_document
 from statewatch.core.redaction import Redaction
 from statewatch.ledger.decoding import decode_changes
 from statewatch.ledger.format import ROWS
-from statewatch.ledger.reading import EVERYTHING, Connection, Filter, snapshot, stream
-from statewatch.ledger.verifying import PROGRESS_STEP, Progress
+from statewatch.ledger.reading import EVERYTHING, Filter, SyncConnection, snapshot, stream
+from statewatch.ledger.verifying import PROGRESS_STEP, OnProgress
 
 _ENTRIES = """
     select seq, coalesce(
@@ -47,12 +47,12 @@ class Exported(NamedTuple):
 
 
 def export(
-    connection: Connection,
+    connection: SyncConnection,
     output: BinaryIO,
     which: Filter = EVERYTHING,
     *,
     as_csv: bool = False,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
 ) -> int:
     """Write the selected entries in the chain's order, and return their number."""
     condition, params = which.sql()

@@ -12,7 +12,7 @@ import structlog
 from statewatch.core.errors import Conflict, Unavailable
 from statewatch.core.model import Run
 from statewatch.ledger.format import label
-from statewatch.ledger.link import Link
+from statewatch.ledger.link import LedgerLink
 
 log = structlog.get_logger()
 
@@ -46,7 +46,7 @@ _MINE = "select id from statewatch.open_runs where id = any (%s) and sidecar = %
 
 class Lease:
     def __init__(
-        self, link: Link, agent: str, seconds: float, on_change: Callable[[bool], None]
+        self, link: LedgerLink, agent: str, seconds: float, on_change: Callable[[bool], None]
     ) -> None:
         """`on_change` is told of each new id, and whether an earlier lease was lost."""
         self.id = ""

@@ -22,7 +22,7 @@ _PAUSE_SECONDS = 0.25  # after a failure to connect, callers are refused without
 _Params = Sequence[Any] | Mapping[str, Any] | None
 
 
-class Link:
+class LedgerLink:
     def __init__(self, url: str, seconds: float) -> None:
         self.connects = 0
         self._url = url

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from statewatch.core.errors import BadInput
 from statewatch.ledger.exporting import Exported, json_line
-from statewatch.ledger.reading import Connection
-from statewatch.ledger.verifying import PROGRESS_STEP, Progress, check_start
+from statewatch.ledger.reading import SyncConnection
+from statewatch.ledger.verifying import PROGRESS_STEP, OnProgress, check_start
 from statewatch.ledger.walk import Broken, Report, Trust, Walk
 
 _ENVELOPE = re.compile(
@@ -27,8 +27,8 @@ def verify_export(
     path: Path,
     trust: Trust | None = None,
     *,
-    ledger: Connection | None = None,
-    progress: Progress | None = None,
+    ledger: SyncConnection | None = None,
+    progress: OnProgress | None = None,
 ) -> Report:
     """With `ledger`, each entry must also be the one that the ledger holds."""
     walk = Walk(trust or Trust())
@@ -42,7 +42,7 @@ def verify_export(
 
 
 class _Comparison:
-    def __init__(self, ledger: Connection | None) -> None:
+    def __init__(self, ledger: SyncConnection | None) -> None:
         self.ledger, self.pruned = ledger, 0
         self._seqs: list[int] = []
         self._hashes: list[bytes] = []
@@ -58,7 +58,7 @@ class _Comparison:
             self._seqs, self._hashes, self.pruned = [], [], self.pruned + pruned
 
 
-def _verify(path: Path, walk: Walk, comparison: _Comparison, progress: Progress | None) -> None:
+def _verify(path: Path, walk: Walk, comparison: _Comparison, progress: OnProgress | None) -> None:
     first: Exported | None = None
     number = 0
     for number, line in enumerate(_lines(path), 1):

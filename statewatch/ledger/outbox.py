@@ -12,7 +12,7 @@ from statewatch.core.errors import Unavailable
 from statewatch.core.model import now
 from statewatch.ledger.encoding import Encoder
 from statewatch.ledger.lease import Lease
-from statewatch.ledger.link import Link
+from statewatch.ledger.link import LedgerLink
 
 log = structlog.get_logger()
 
@@ -36,7 +36,7 @@ class _Batch(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, link: Link, encoder: Encoder, lease: Lease) -> None:
+    def __init__(self, link: LedgerLink, encoder: Encoder, lease: Lease) -> None:
         self.noted = self.written = 0  # counts of entries
         self.failing = False
         self._link, self._encoder, self._lease = link, encoder, lease

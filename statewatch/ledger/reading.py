@@ -17,7 +17,7 @@ from statewatch.database import connections
 from statewatch.ledger import decoding
 from statewatch.ledger.format import ROWS, label
 
-Connection = psycopg.Connection[Any]
+SyncConnection = psycopg.Connection[Any]
 Place = tuple[datetime, int]  # the `at` and `seq` of the last row of the page before
 
 INSTALLED = "select current_setting('server_encoding'), count(*) from statewatch.chain"
@@ -114,7 +114,7 @@ _SUMMARY = """
 
 
 @contextmanager
-def connect(url: str, *, seal: bool = True) -> Iterator[Connection]:
+def connect(url: str, *, seal: bool = True) -> Iterator[SyncConnection]:
     """A connection that sees all that has been recorded. Its failures become one clear message."""
     try:
         with connections.connect(url, "the ledger") as connection:
@@ -142,7 +142,7 @@ def explain(error: BaseException | None) -> StatewatchError | None:
     return None
 
 
-def catch_up(connection: Connection) -> None:
+def catch_up(connection: SyncConnection) -> None:
     """Seal what is waiting, so that it can be read.
 
     A standby or a read-only login cannot, nor can anyone if the chain's end was tampered with.
@@ -154,7 +154,7 @@ def catch_up(connection: Connection) -> None:
 
 
 @contextmanager
-def snapshot(connection: Connection) -> Iterator[None]:
+def snapshot(connection: SyncConnection) -> Iterator[None]:
     """One unchanging view for a long read, however much is written meanwhile."""
     with connection.transaction():
         connection.execute(
@@ -164,13 +164,18 @@ def snapshot(connection: Connection) -> Iterator[None]:
         yield
 
 
-def stream(connection: Connection, query: str, params: Sequence[Any]) -> Generator[Any, None, None]:
+def stream(
+    connection: SyncConnection, query: str, params: Sequence[Any]
+) -> Generator[Any, None, None]:
     """Rows one at a time, since any one may be large. The connection is busy until it is closed."""
     yield from connection.cursor().stream(query, params, binary=True)
 
 
 def list_runs(
-    connection: Connection, which: Filter = EVERYTHING, limit: int = 50, before: Place | None = None
+    connection: SyncConnection,
+    which: Filter = EVERYTHING,
+    limit: int = 50,
+    before: Place | None = None,
 ) -> list[RunSummary]:
     """Runs that have ended, newest first."""
     rows = _page(connection, _SUMMARY, "ending is not null", which, limit, before)
@@ -178,7 +183,7 @@ def list_runs(
 
 
 def open_runs(
-    connection: Connection, which: Filter = EVERYTHING, limit: int = 50
+    connection: SyncConnection, which: Filter = EVERYTHING, limit: int = 50
 ) -> list[RunSummary]:
     """Runs that have not ended, newest first. One is selected if any of its entries is."""
     condition, params = which.sql()
@@ -202,13 +207,13 @@ def open_runs(
     ]
 
 
-def load_run(connection: Connection, run_id: str) -> Run | None:
+def load_run(connection: SyncConnection, run_id: str) -> Run | None:
     """A run whole, with typed rows and its net changes. Redacted values stay hashes."""
     with _readable(run_id):
         return decoding.assemble(_bodies(connection, run_id))
 
 
-def load_runs(connection: Connection, which: Filter = EVERYTHING) -> Iterator[Run]:
+def load_runs(connection: SyncConnection, which: Filter = EVERYTHING) -> Iterator[Run]:
     """Whole runs that have ended, newest first, leaving out those that are partly pruned."""
     before: Place | None = None
     while rows := _page(connection, "at, seq, run", "ending is not null", which, _PAGE, before):
@@ -219,7 +224,7 @@ def load_runs(connection: Connection, which: Filter = EVERYTHING) -> Iterator[Ru
                 yield run
 
 
-def policy_texts(connection: Connection, run: Run) -> dict[str, str]:
+def policy_texts(connection: SyncConnection, run: Run) -> dict[str, str]:
     """The YAML of the policy files that a run began with, by policy name."""
     digest = decoding.policy_set_of(_bodies(connection, run.id))
     row = connection.execute(decoding.POLICY_ENTRY, [digest]).fetchone()
@@ -227,7 +232,10 @@ def policy_texts(connection: Connection, run: Run) -> dict[str, str]:
 
 
 def list_refusals(
-    connection: Connection, which: Filter = EVERYTHING, limit: int = 50, before: Place | None = None
+    connection: SyncConnection,
+    which: Filter = EVERYTHING,
+    limit: int = 50,
+    before: Place | None = None,
 ) -> list[DecisionSummary]:
     """Decisions other than `allowed`, newest first."""
     rows = f"'{ROWS.decode()}'"
@@ -244,7 +252,7 @@ def list_refusals(
     return summaries
 
 
-def chain_status(connection: Connection) -> ChainStatus:
+def chain_status(connection: SyncConnection) -> ChainStatus:
     query = """
         select chain.seq, chain.hash, (select at from statewatch.entries where seq = chain.seq),
             pruned_seq, (select count(*) from statewatch.inbox),
@@ -262,7 +270,12 @@ def chain_status(connection: Connection) -> ChainStatus:
 
 
 def _page(
-    connection: Connection, columns: str, kind: str, which: Filter, limit: int, before: Place | None
+    connection: SyncConnection,
+    columns: str,
+    kind: str,
+    which: Filter,
+    limit: int,
+    before: Place | None,
 ) -> list[Any]:
     condition, params = which.sql()
     if before:
@@ -275,7 +288,7 @@ def _page(
     return connection.execute(query, [*params, limit], prepare=False).fetchall()
 
 
-def _bodies(connection: Connection, run_id: str) -> list[str]:
+def _bodies(connection: SyncConnection, run_id: str) -> list[str]:
     return [row[0] for row in connection.execute(decoding.RUN_ENTRIES, [label(run_id)])]
 
 

@@ -10,7 +10,7 @@ from statewatch.core.documents import Document
 from statewatch.core.errors import Unavailable
 from statewatch.ledger.checkpoints import Checkpoint
 from statewatch.ledger.format import GENESIS, label
-from statewatch.ledger.link import Link
+from statewatch.ledger.link import LedgerLink
 
 log = structlog.get_logger()
 
@@ -43,7 +43,7 @@ _TIP = """
 class Sealer:
     def __init__(
         self,
-        link: Link,
+        link: LedgerLink,
         agent: str,
         key: Ed25519PrivateKey | None,
         note_checkpoint: Callable[[Document], None],

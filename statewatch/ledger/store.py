@@ -19,7 +19,7 @@ from statewatch.ledger.checkpoints import load_private_key
 from statewatch.ledger.encoding import Encoder
 from statewatch.ledger.format import label
 from statewatch.ledger.lease import Lease
-from statewatch.ledger.link import Link
+from statewatch.ledger.link import LedgerLink
 from statewatch.ledger.outbox import Outbox
 from statewatch.ledger.reading import INSTALLED, explain
 from statewatch.ledger.sealer import Sealer
@@ -50,8 +50,8 @@ class LedgerStore:
         self.on_lease_lost: Callable[[], None] | None = None
         self._settings, self._redaction = settings, redaction
         url, agent, hook = settings.ledger, settings.agent, settings.approvals.webhook
-        self._writer = Link(url.get_secret_value(), _WRITE_SECONDS)
-        self._reader = Link(url.get_secret_value(), _SEAL_SECONDS)
+        self._writer = LedgerLink(url.get_secret_value(), _WRITE_SECONDS)
+        self._reader = LedgerLink(url.get_secret_value(), _SEAL_SECONDS)
         self._encoder = Encoder(agent, redaction)
         self._lease = Lease(self._writer, agent, settings.limits.lease_seconds, self._new_lease)
         self._outbox = Outbox(self._writer, self._encoder, self._lease)

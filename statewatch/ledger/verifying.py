@@ -9,10 +9,10 @@ from typing import Any
 import psycopg
 
 from statewatch.ledger.format import COLUMNS, DATA, GENESIS
-from statewatch.ledger.reading import Connection, snapshot, stream
+from statewatch.ledger.reading import SyncConnection, snapshot, stream
 from statewatch.ledger.walk import Broken, Report, Trust, Walk
 
-Progress = Callable[[int, int], None]  # done, total
+OnProgress = Callable[[int, int], None]  # done, total
 PROGRESS_STEP = 1000
 
 _ENTRIES = f"""
@@ -55,11 +55,11 @@ _ALTERED_OPEN_RUN = """
 
 
 def verify_ledger(
-    connection: Connection,
+    connection: SyncConnection,
     trust: Trust | None = None,
     *,
     last: int | None = None,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
 ) -> Report:
     """Check everything, or only the `last` entries. It writes nothing."""
     walk = Walk(trust or Trust())
@@ -72,7 +72,7 @@ def verify_ledger(
 
 
 def _verify(
-    connection: Connection, walk: Walk, last: int | None, progress: Progress | None
+    connection: SyncConnection, walk: Walk, last: int | None, progress: OnProgress | None
 ) -> None:
     ends = connection.execute(
         "select seq, hash, pruned_seq, pruned_hash from statewatch.chain"
@@ -131,7 +131,7 @@ def _check_columns(seq: int, head: dict[str, Any], columns: Sequence[Any]) -> No
         raise Broken(seq, f"Entry {seq} was edited: its column `{name}` differs from its text.")
 
 
-def _check_state(connection: Connection) -> None:
+def _check_state(connection: SyncConnection) -> None:
     """The tables that say what holds now must agree with the entries that led there."""
     for table, query in (("approvals", _ALTERED_APPROVAL), ("open_runs", _ALTERED_OPEN_RUN)):
         for key, seq in connection.execute(query):

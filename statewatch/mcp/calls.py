@@ -12,7 +12,7 @@ from statewatch.core.errors import Conflict
 from statewatch.core.model import Call, Run
 from statewatch.core.records import Change
 from statewatch.mcp.exchange import Exchange, Unanswered
-from statewatch.mcp.messages import Reply, Request, member
+from statewatch.mcp.messages import ClientMessage, Reply, member
 from statewatch.mcp.naming import Naming, traceparent_of
 from statewatch.mcp.outcomes import Classifier, Failure, wants_input
 from statewatch.mcp.peers import ServerFailed
@@ -71,7 +71,7 @@ class ToolCalls:
             self._runs.release_call(call)
             raise
 
-    async def _start(self, request: Request, outside: bool) -> tuple[Run, Call]:
+    async def _start(self, request: ClientMessage, outside: bool) -> tuple[Run, Call]:
         params = request.params
         if self._paused and ("inputResponses" in params or "requestState" in params):
             key = self._round_key(request, params.get("requestState"))
@@ -167,12 +167,12 @@ class ToolCalls:
             unanswered=unanswered,
         )
 
-    def _round_key(self, request: Request, state: object) -> Hashable:
+    def _round_key(self, request: ClientMessage, state: object) -> Hashable:
         params = request.params
         sameness = [params["name"], member(params, "arguments"), state]
         return self._naming.run_id(request), values.frozen(sameness)
 
-    def _pause(self, run: Run, call: Call, request: Request, reply: Reply) -> None:
+    def _pause(self, run: Run, call: Call, request: ClientMessage, reply: Reply) -> None:
         key = self._round_key(request, member(reply.message, "result").get("requestState"))
 
         async def expire() -> None:
@@ -190,14 +190,14 @@ class ToolCalls:
         return paused
 
 
-def _pass_trace_on(request: Request, traceparent: str | None) -> None:
+def _pass_trace_on(request: ClientMessage, traceparent: str | None) -> None:
     if traceparent:
         request.params["_meta"] = {**request.meta, "traceparent": traceparent}
         request.headers = {**request.headers, "traceparent": traceparent}
         request.raw = None
 
 
-def _told(request: Request, call: Call, text: str = "") -> Reply:
+def _told(request: ClientMessage, call: Call, text: str = "") -> Reply:
     """A refusal comes before anything else that there is to say."""
     return Reply.tool_text(request.id, call.refusal or text, is_error=True)
 

@@ -15,9 +15,9 @@ from statewatch.mcp.messages import (
     CANCELLED,
     INTERNAL_ERROR,
     RESERVED_META,
+    ClientMessage,
     Message,
     Reply,
-    Request,
     encode,
     error_message,
     find_id,
@@ -27,8 +27,8 @@ from statewatch.mcp.messages import (
     starts_as_answer,
     too_large,
 )
-from statewatch.mcp.peers import NOBODY, Client, ServerFailed
-from statewatch.mcp.process import Process, Program
+from statewatch.mcp.peers import NOBODY, Recipient, ServerFailed
+from statewatch.mcp.process import Program, ServerProcess
 
 log = structlog.get_logger()
 
@@ -45,15 +45,15 @@ def own_id() -> str:
 
 
 @dataclass(slots=True, eq=False)
-class Session:
+class McpSession:
     capabilities: Message = field(default_factory=dict)
     outlet: Outlet | None = None  # takes what belongs to no request
 
 
 @dataclass(slots=True, eq=False)
 class _Pending:
-    request: Request
-    session: Session | None  # None for the relay's own
+    request: ClientMessage
+    session: McpSession | None  # None for the relay's own
     sent_at: float
     inbox: asyncio.Queue[bytes | Reply | ServerFailed] = field(default_factory=asyncio.Queue)
 
@@ -66,21 +66,23 @@ class Channel:
     """Requests get ids of the channel's own, unless `sole` is the one client that it ever has."""
 
     def __init__(
-        self, program: Program, limits: Limits, sessions: Callable[[], Iterable[Session]]
+        self, program: Program, limits: Limits, sessions: Callable[[], Iterable[McpSession]]
     ) -> None:
         self._program, self._limits, self._sessions = program, limits, sessions
-        self.sole: Session | None = None
+        self.sole: McpSession | None = None
         self._loop = asyncio.get_running_loop()
         self._pending: dict[Any, _Pending] = {}  # by the id that the server sees
-        self._questions: dict[Any, tuple[Session, Outlet]] = {}  # the server's open requests
+        self._questions: dict[Any, tuple[McpSession, Outlet]] = {}  # the server's open requests
         self._verdict: asyncio.TimerHandle | None = None  # kills it unless it speaks first
         self.settled = asyncio.Event()  # clear while it is past a time limit and silent
         self.settled.set()
         self.has_answered = False
-        self.process = Process(program, self._receive, self._skip)
+        self.process = ServerProcess(program, self._receive, self._skip)
         self.process.ended.add_done_callback(self._fail_all)
 
-    async def ask(self, request: Request, session: Session | None, client: Client) -> Reply:
+    async def ask(
+        self, request: ClientMessage, session: McpSession | None, client: Recipient
+    ) -> Reply:
         if self.process.ended.done():
             raise self._exit(reached=False)
         message, id = request.message, request.id
@@ -102,7 +104,7 @@ class Channel:
             raise item
         return item
 
-    def tell(self, message: Message, session: Session) -> None:
+    def tell(self, message: Message, session: McpSession) -> None:
         if "method" not in message and not self.sole:
             id = message.get("id")
             if not is_id(id) or self._questions.get(id, (None,))[0] is not session:
@@ -110,7 +112,7 @@ class Channel:
             del self._questions[id]
         self.process.write(message)
 
-    def cancel(self, request: Request, notice: Request) -> bool:
+    def cancel(self, request: ClientMessage, notice: ClientMessage) -> bool:
         for id, pending in self._pending.items():
             if pending.request is request:
                 self.process.write({**notice.message, "params": {**notice.params, "requestId": id}})
@@ -201,7 +203,7 @@ class Channel:
     def _turn_down(self, id: Any, cause: str) -> None:
         self.process.write(error_message(id, INTERNAL_ERROR, f"statewatch: {cause}"))
 
-    def _working(self) -> dict[Session, Outlet]:
+    def _working(self) -> dict[McpSession, Outlet]:
         """The sessions that the server is working for, and the way to each."""
         asking = [p for p in self._pending.values() if p.request.method != "subscriptions/listen"]
         asking.sort(key=lambda pending: pending.request.method == "tools/call")

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 
 from statewatch.config.settings import Limits
-from statewatch.mcp.messages import CANCELLED, Reply, Request
-from statewatch.mcp.peers import Client, ServerFailed, Upstream
+from statewatch.mcp.messages import CANCELLED, ClientMessage, Reply
+from statewatch.mcp.peers import Recipient, ServerFailed, ToolServer
 
 
 class Unanswered(Exception):
@@ -14,15 +14,15 @@ class Unanswered(Exception):
 
 class Exchange:
     def __init__(
-        self, upstream: Upstream, request: Request, client: Client, limits: Limits
+        self, upstream: ToolServer, request: ClientMessage, client: Recipient, limits: Limits
     ) -> None:
         self.upstream, self.request, self.client, self.limits = upstream, request, client, limits
         self.cancelled = False
-        self._notice: Request | None = None  # the client's own word of the cancellation
+        self._notice: ClientMessage | None = None  # the client's own word of the cancellation
         self._asking: asyncio.Task[Reply] | None = None
         self._woken: asyncio.Future[None] | None = None
 
-    def cancel(self, notice: Request | None = None) -> None:
+    def cancel(self, notice: ClientMessage | None = None) -> None:
         self.cancelled, self._notice = True, notice
         self._wake()
 

@@ -14,19 +14,19 @@ import structlog
 
 from statewatch.config.settings import Limits
 from statewatch.core.errors import BadInput
-from statewatch.mcp.channel import BACKLOG, Channel, Session, own_id
+from statewatch.mcp.channel import BACKLOG, Channel, McpSession, own_id
 from statewatch.mcp.framing import Event
 from statewatch.mcp.messages import (
     CANCELLED,
     INVALID_REQUEST,
     RESERVED_META,
     UNSUPPORTED_VERSION,
+    ClientMessage,
     Message,
     Reply,
-    Request,
     member,
 )
-from statewatch.mcp.peers import NOBODY, Client, ServerFailed
+from statewatch.mcp.peers import NOBODY, Recipient, ServerFailed
 from statewatch.mcp.process import Program
 
 log = structlog.get_logger()
@@ -43,9 +43,9 @@ class LocalServer:
         self._channels: dict[bool | None, Channel] = {}  # by `is_modern`; None is still unused
         self._changing = asyncio.Lock()  # held while a process is started or greeted
         self._one_era = False
-        self._sessions: OrderedDict[str, Session] = OrderedDict()
-        self._sole: Session | None = None
-        self._greeting: Request | None = None  # the `initialize` that a new process is given
+        self._sessions: OrderedDict[str, McpSession] = OrderedDict()
+        self._sole: McpSession | None = None
+        self._greeting: ClientMessage | None = None  # the `initialize` that a new process is given
         self._welcomes: dict[str, Message] = {}  # its result, by the version that was asked for
         self._closed = False
         self.never_came_up: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -57,7 +57,7 @@ class LocalServer:
         except ServerFailed as failure:
             raise BadInput(f"{failure}; correct its command") from None
 
-    def dedicate(self, session: Session) -> None:
+    def dedicate(self, session: McpSession) -> None:
         """Serve this one client alone, which then hears everything."""
         self._sole, self._one_era = session, True
         for channel in self._channels.values():
@@ -71,7 +71,7 @@ class LocalServer:
         for channel in list(self._channels.values()):
             await channel.settled.wait()
 
-    async def ask(self, request: Request, client: Client) -> Reply:
+    async def ask(self, request: ClientMessage, client: Recipient) -> Reply:
         if request.method == "initialize":
             return await self._initialize(request)
         if (session := self._session(request)) is None:
@@ -83,7 +83,7 @@ class LocalServer:
             await self._keep_one_era()
         return reply
 
-    async def tell(self, request: Request) -> Reply:
+    async def tell(self, request: ClientMessage) -> Reply:
         if (session := self._session(request)) is None:
             return _unknown_session(request)
         # The relay ends the handshake itself, and `cancel` translates the ids that it knows.
@@ -95,10 +95,10 @@ class LocalServer:
                 channel.tell(request.message, session)
         return Reply(b"", None, 202)
 
-    async def cancel(self, request: Request, notice: Request) -> bool:
+    async def cancel(self, request: ClientMessage, notice: ClientMessage) -> bool:
         return any(channel.cancel(request, notice) for channel in self._channels.values())
 
-    async def other(self, verb: str, request: Request, client: Client) -> Reply | None:
+    async def other(self, verb: str, request: ClientMessage, client: Recipient) -> Reply | None:
         if verb not in ("GET", "DELETE") or request.session is None:
             return Reply(b"", None, 405, [(b"allow", b"POST")])
         if (session := self._session(request)) is None:
@@ -110,14 +110,14 @@ class LocalServer:
         await _stream(session, client)
         return None
 
-    def _session(self, request: Request) -> Session | None:
+    def _session(self, request: ClientMessage) -> McpSession | None:
         if request.session is None or request.is_modern:
-            return self._sole or Session()
+            return self._sole or McpSession()
         if request.session in self._sessions:
             self._sessions.move_to_end(request.session)
         return self._sessions.get(request.session)
 
-    async def _initialize(self, request: Request) -> Reply:
+    async def _initialize(self, request: ClientMessage) -> Reply:
         """The server is greeted again only by a client that brings something new."""
         offered = member(request.params, "capabilities")
         version = str(request.params.get("protocolVersion"))
@@ -126,7 +126,7 @@ class LocalServer:
             known = member(self._greeting.params, "capabilities") if self._greeting else {}
             if version not in self._welcomes or offered.keys() - known.keys():
                 params = {**request.params, "capabilities": {**known, **offered}}
-                greeting = Request({**request.message, "params": params})
+                greeting = ClientMessage({**request.message, "params": params})
                 reply = await _greet(channel, greeting)
                 if welcome := member(reply.message, "result"):
                     self._greeting = greeting
@@ -136,7 +136,7 @@ class LocalServer:
         # A server that refuses a second greeting goes on under its first.
         welcome = self._welcomes.get(version) or next(iter(self._welcomes.values()))
         reply, id = Reply.result(request.id, welcome), secrets.token_hex(16)
-        self._sessions[id] = Session(offered)
+        self._sessions[id] = McpSession(offered)
         if len(self._sessions) > _SESSIONS:
             _hang_up(self._sessions.popitem(last=False)[1])
         headers = [(b"content-type", b"application/json"), (b"mcp-session-id", id.encode())]
@@ -149,7 +149,7 @@ class LocalServer:
             channel = self._channels[modern] = await self._spawn()
             if self._greeting and not modern:
                 try:
-                    await _greet(channel, Request({**self._greeting.message, "id": own_id()}))
+                    await _greet(channel, ClientMessage({**self._greeting.message, "id": own_id()}))
                 except ServerFailed as failure:
                     raise ServerFailed(str(failure), reached=False) from None
         self._channels[modern] = channel
@@ -185,7 +185,7 @@ class LocalServer:
             self.never_came_up.set_result(ended.result())
 
 
-async def _greet(channel: Channel, greeting: Request) -> Reply:
+async def _greet(channel: Channel, greeting: ClientMessage) -> Reply:
     try:
         reply = await channel.ask(greeting, None, NOBODY)
     except asyncio.CancelledError:
@@ -197,7 +197,7 @@ async def _greet(channel: Channel, greeting: Request) -> Reply:
     return reply
 
 
-async def _stream(session: Session, client: Client) -> None:
+async def _stream(session: McpSession, client: Recipient) -> None:
     """Pass on what belongs to no request, until the session ends or opens another stream."""
     queue: asyncio.Queue[bytes] = asyncio.Queue()
 
@@ -223,17 +223,17 @@ async def _stream(session: Session, client: Client) -> None:
             session.outlet = None
 
 
-def _hang_up(session: Session) -> None:
+def _hang_up(session: McpSession) -> None:
     if session.outlet:
         session.outlet(b"")
 
 
-def _unknown_session(request: Request) -> Reply:
+def _unknown_session(request: ClientMessage) -> Reply:
     text = "statewatch: the session is unknown; initialize again"
     return Reply.error(request.id, INVALID_REQUEST, text, 404)
 
 
-def _knows_no_discovery(request: Request, reply: Reply) -> bool:
+def _knows_no_discovery(request: ClientMessage, reply: Reply) -> bool:
     error = member(reply.message, "error")
     well_formed = isinstance(request.meta.get(RESERVED_META + "clientCapabilities"), dict)
     return well_formed and bool(error) and error.get("code") != UNSUPPORTED_VERSION

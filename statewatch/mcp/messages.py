@@ -44,7 +44,7 @@ class Malformed(Exception):
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class ClientMessage:
     """Any message from a client, with the HTTP headers that it came with."""
 
     message: Message
@@ -85,7 +85,7 @@ class Request:
     def body(self) -> bytes:
         return self.raw or encode(self.message)
 
-    def sibling(self, method: str, params: Message, id: str | None = None) -> "Request":
+    def sibling(self, method: str, params: Message, id: str | None = None) -> "ClientMessage":
         """A message of the relay's own, with this one's session and credentials."""
         headers = {
             name: value
@@ -93,7 +93,9 @@ class Request:
             if not name.startswith(("mcp-param-", "mcp-name", "mcp-method", "idempotency-key"))
         }
         message = {"jsonrpc": "2.0", "method": method, "params": params}
-        return Request(message if id is None else {**message, "id": id}, None, headers, self.query)
+        return ClientMessage(
+            message if id is None else {**message, "id": id}, None, headers, self.query
+        )
 
 
 @dataclass(slots=True)

@@ -8,20 +8,20 @@ from typing import Any
 from statewatch.core import jsontext
 from statewatch.core.errors import BadInput, Conflict, NotFound
 from statewatch.core.model import Run
-from statewatch.mcp.messages import Request
+from statewatch.mcp.messages import ClientMessage
 from statewatch.runs.service import Runs
 
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 
-def traceparent_of(request: Request) -> str | None:
+def traceparent_of(request: ClientMessage) -> str | None:
     for value in (request.meta.get("traceparent"), request.headers.get("traceparent")):
         if isinstance(value, str) and _TRACEPARENT.fullmatch(value):
             return value
     return None
 
 
-def _named(request: Request, what: str) -> str | None:
+def _named(request: ClientMessage, what: str) -> str | None:
     value = request.meta.get(f"statewatch/{what}")
     if isinstance(value, int) and not isinstance(value, bool):
         return str(value)
@@ -30,7 +30,7 @@ def _named(request: Request, what: str) -> str | None:
     return value or request.headers.get(f"statewatch-{what}") or None
 
 
-def _params(request: Request) -> dict[str, Any]:
+def _params(request: ClientMessage) -> dict[str, Any]:
     params = request.meta.get("statewatch/params")
     if params is None:
         params = request.headers.get("statewatch-params", {})
@@ -56,7 +56,7 @@ class Naming:
             with contextlib.suppress(NotFound, Conflict):
                 await self._runs.finish(self._process_run.id, "idle")
 
-    def run_id(self, request: Request) -> str | None:
+    def run_id(self, request: ClientMessage) -> str | None:
         if named := _named(request, "run"):
             return named
         if self._process_run and self._process_run.ending:
@@ -66,10 +66,10 @@ class Naming:
         traceparent = traceparent_of(request) if self._by_trace else None
         return traceparent and traceparent[3:35]
 
-    def workflow(self, request: Request) -> str | None:
+    def workflow(self, request: ClientMessage) -> str | None:
         return _named(request, "workflow") or self._workflow
 
-    async def join(self, request: Request) -> Run:
+    async def join(self, request: ClientMessage) -> Run:
         run_id, params = self.run_id(request), _params(request)
         run = await self._runs.join(run_id, self.workflow(request), traceparent_of(request))
         if run_id is not None and run_id == self._process_id:

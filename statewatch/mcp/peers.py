@@ -4,7 +4,7 @@ from typing import Protocol
 
 from statewatch.core.model import Outcome
 from statewatch.mcp.framing import Event
-from statewatch.mcp.messages import Headers, Reply, Request
+from statewatch.mcp.messages import ClientMessage, Headers, Reply
 
 
 class ServerFailed(Exception):
@@ -24,7 +24,7 @@ class ServerFailed(Exception):
         self.working = working  # and may still be doing so
 
 
-class Client:
+class Recipient:
     """Where the messages for one request go. This one, for the relay's own, discards them."""
 
     async def begin(self, headers: Headers | None = None) -> None:
@@ -37,10 +37,10 @@ class Client:
         """The end. None if a cancelled request or a stream has no answer."""
 
 
-NOBODY = Client()
+NOBODY = Recipient()
 
 
-class Upstream(Protocol):
+class ToolServer(Protocol):
     """A tool server. Its methods raise ServerFailed."""
 
     async def start(self) -> None: ...
@@ -50,14 +50,14 @@ class Upstream(Protocol):
     async def settled(self) -> None:
         """Wait while it is being decided whether the server hangs."""
 
-    async def ask(self, request: Request, client: Client) -> Reply:
+    async def ask(self, request: ClientMessage, client: Recipient) -> Reply:
         """Send a request, once, and pass on all that comes before its answer."""
 
-    async def tell(self, request: Request) -> Reply:
+    async def tell(self, request: ClientMessage) -> Reply:
         """Send a notification, or the answer to a question of the server's."""
 
-    async def cancel(self, request: Request, notice: Request) -> bool:
+    async def cancel(self, request: ClientMessage, notice: ClientMessage) -> bool:
         """Ask the server to stop. False if dropping `ask` is the way to say so."""
 
-    async def other(self, verb: str, request: Request, client: Client) -> Reply | None:
+    async def other(self, verb: str, request: ClientMessage, client: Recipient) -> Reply | None:
         """An HTTP request with no message: the GET of a stream, the DELETE of a session."""

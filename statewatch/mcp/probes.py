@@ -18,7 +18,14 @@ from statewatch.core.netting import changes_between
 from statewatch.core.records import Change, Column, Row, Table
 from statewatch.mcp.channel import own_id
 from statewatch.mcp.exchange import Exchange
-from statewatch.mcp.messages import RESERVED_META, Message, Reply, Request, header_value, member
+from statewatch.mcp.messages import (
+    RESERVED_META,
+    ClientMessage,
+    Message,
+    Reply,
+    header_value,
+    member,
+)
 from statewatch.mcp.outcomes import Classifier, texts_of
 from statewatch.mcp.peers import NOBODY, ServerFailed
 from statewatch.mcp.rows import Unreadable, rows_of
@@ -139,7 +146,7 @@ def _failed(probe: Probe, when: str, error: Unreadable) -> str:
     return f"the probe of {probe.table} could not read {probe.read} {when} the call: {error}"
 
 
-def _read_request(call: Request, tool: str, arguments: Message) -> Request:
+def _read_request(call: ClientMessage, tool: str, arguments: Message) -> ClientMessage:
     meta = {k: v for k, v in call.meta.items() if k.startswith(RESERVED_META) or k == "traceparent"}
     params = {"name": tool, "arguments": arguments, "_meta": meta}
     request = call.sibling("tools/call", params, own_id())

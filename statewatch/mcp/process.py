@@ -29,7 +29,7 @@ class Program:
     loggable: Callable[[str], str | None]  # takes the secrets out of a line of its output
 
 
-class Process(asyncio.SubprocessProtocol):
+class ServerProcess(asyncio.SubprocessProtocol):
     def __init__(
         self,
         program: Program,

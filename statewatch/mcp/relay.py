@@ -10,9 +10,9 @@ from statewatch.mcp.messages import (
     HEADER_MISMATCH,
     INTERNAL_ERROR,
     INVALID_REQUEST,
+    ClientMessage,
     Malformed,
     Reply,
-    Request,
     find_id,
     header_text,
     read_from_client,
@@ -57,7 +57,9 @@ class Relay:
             if (route := self.routes.get(name)) is None:
                 known = ", ".join(self.routes) or "none; add one with --mcp NAME=URL"
                 raise Malformed(INVALID_REQUEST, f"no such tool server (known: {known})", None, 404)
-            request = Request({}, None, _headers(scope), scope["query_string"].decode("latin-1"))
+            request = ClientMessage(
+                {}, None, _headers(scope), scope["query_string"].decode("latin-1")
+            )
             if scope["method"] != "POST":
                 await self._without_message(name, scope["method"], request, receive, send)
                 return
@@ -79,7 +81,7 @@ class Relay:
             await route.relay(route.exchange(request, client))
 
     async def _without_message(
-        self, name: str, verb: str, request: Request, receive: Receive, send: Send
+        self, name: str, verb: str, request: ClientMessage, receive: Receive, send: Send
     ) -> None:
         client = Responder(send)
         last_id = request.headers.get("last-event-id", "").encode(errors="surrogateescape")
@@ -124,7 +126,7 @@ async def _body(receive: Receive, limit: int) -> bytes | None:
     return None
 
 
-def _check_routing_headers(request: Request) -> None:
+def _check_routing_headers(request: ClientMessage) -> None:
     """The rules go by the body, so nothing behind the relay may be led elsewhere by a header."""
     method, name = request.headers.get("mcp-method"), request.headers.get("mcp-name")
     if method is not None and method != request.method:

@@ -8,8 +8,15 @@ from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 import structlog
 
 from statewatch.mcp.framing import Event, Events, EventTooLarge
-from statewatch.mcp.messages import Headers, Reply, Request, is_answer, read_from_server, too_large
-from statewatch.mcp.peers import Client, ServerFailed
+from statewatch.mcp.messages import (
+    ClientMessage,
+    Headers,
+    Reply,
+    is_answer,
+    read_from_server,
+    too_large,
+)
+from statewatch.mcp.peers import Recipient, ServerFailed
 from statewatch.mcp.pool import Pool, Response, Unreachable
 
 log = structlog.get_logger()
@@ -51,7 +58,7 @@ class RemoteServer:
     async def settled(self) -> None:
         return
 
-    async def ask(self, request: Request, client: Client) -> Reply:
+    async def ask(self, request: ClientMessage, client: Recipient) -> Reply:
         response = await self._send("POST", request, request.headers, request.body)
         if not _is_stream(response):
             return await self._read(response)
@@ -85,16 +92,16 @@ class RemoteServer:
             await asyncio.sleep(pause)
             response = await self._resume(request, last_id)
 
-    async def tell(self, request: Request) -> Reply:
+    async def tell(self, request: ClientMessage) -> Reply:
         return await self._read(await self._send("POST", request, request.headers, request.body))
 
-    async def cancel(self, request: Request, notice: Request) -> bool:
+    async def cancel(self, request: ClientMessage, notice: ClientMessage) -> bool:
         if request.is_modern:
             return False
         await self.tell(notice)
         return True
 
-    async def other(self, verb: str, request: Request, client: Client) -> Reply | None:
+    async def other(self, verb: str, request: ClientMessage, client: Recipient) -> Reply | None:
         if verb not in ("GET", "DELETE", "OPTIONS"):
             return Reply(b"", None, 405, [(b"allow", b"GET, POST, DELETE")])
         response = await self._send(verb, request, request.headers, None)
@@ -114,7 +121,7 @@ class RemoteServer:
             response.release()
         return None
 
-    async def _resume(self, request: Request, last_id: bytes) -> Response:
+    async def _resume(self, request: ClientMessage, last_id: bytes) -> Response:
         headers = {**request.headers, "last-event-id": last_id.decode(errors="surrogateescape")}
         try:
             response = await self._send("GET", request, headers, None)
@@ -126,7 +133,7 @@ class RemoteServer:
         raise self._failed("closed the stream before it answered, and did not resume it")
 
     async def _send(
-        self, verb: str, request: Request, given: Mapping[str, str], body: bytes | None
+        self, verb: str, request: ClientMessage, given: Mapping[str, str], body: bytes | None
     ) -> Response:
         headers = self._login | {name: given[name] for name in given if name not in _NOT_SENT}
         headers["accept-encoding"] = "identity"

@@ -8,7 +8,7 @@ from typing import Any
 
 from statewatch.mcp.framing import Event
 from statewatch.mcp.messages import Headers, Reply
-from statewatch.mcp.peers import Client
+from statewatch.mcp.peers import Recipient
 
 Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 
@@ -17,7 +17,7 @@ _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cach
 _REMEMBERED = 256  # finished streams whose answer was not the server's
 
 
-class Responder(Client):
+class Responder(Recipient):
     """Plain JSON, unless the server streams or has something to say before its answer."""
 
     def __init__(self, send: Send) -> None:
@@ -104,7 +104,7 @@ class Resumable(Responder):
             self._grown.set()
         await super().answer(reply)
 
-    async def replay(self, last_id: bytes, client: Client) -> None:
+    async def replay(self, last_id: bytes, client: Recipient) -> None:
         sent = 1 + max(at for at, event in enumerate(self.events) if event.id == last_id)
         await client.begin()
         while sent < len(self.events) or not self.finished:

@@ -17,13 +17,13 @@ from statewatch.mcp.messages import (
     CANCELLED,
     INTERNAL_ERROR,
     INVALID_PARAMS,
+    ClientMessage,
     Reply,
-    Request,
     is_id,
     member,
 )
 from statewatch.mcp.naming import Naming
-from statewatch.mcp.peers import Client, ServerFailed, Upstream
+from statewatch.mcp.peers import Recipient, ServerFailed, ToolServer
 from statewatch.mcp.process import Program
 from statewatch.mcp.remote import RemoteServer
 from statewatch.runs.service import Runs
@@ -46,7 +46,7 @@ class Route:
         await self._calls.close()
         await self.upstream.close()
 
-    def exchange(self, request: Request, client: Client) -> Exchange:
+    def exchange(self, request: ClientMessage, client: Recipient) -> Exchange:
         return Exchange(self.upstream, request, client, self._settings.limits)
 
     async def relay(self, exchange: Exchange) -> None:
@@ -73,7 +73,7 @@ class Route:
             if not self._in_flight[key]:
                 del self._in_flight[key]
 
-    async def tell(self, request: Request) -> Reply:
+    async def tell(self, request: ClientMessage) -> Reply:
         """Relay a notification, or the answer to a question of the server's."""
         if request.method == CANCELLED and is_id(id := request.params.get("requestId")):
             # Clients without a session may use the same id at the same time.
@@ -110,7 +110,7 @@ class Route:
             return
         await client.answer(self._shown(request, reply))
 
-    def _shown(self, request: Request, reply: Reply) -> Reply:
+    def _shown(self, request: ClientMessage, reply: Reply) -> Reply:
         """A `tools/list` as this run may see it; any other reply as it is."""
         result = member(reply.message, "result")
         if request.method != "tools/list" or not isinstance(listed := result.get("tools"), list):
@@ -127,7 +127,7 @@ class Route:
         uncached = {"ttlMs": 0, "cacheScope": "private"} if "ttlMs" in result else {}
         return Reply.result(request.id, {**result, "tools": tools, **uncached}).instead_of(reply)
 
-    async def _check(self, request: Request) -> Reply:
+    async def _check(self, request: ClientMessage) -> Reply:
         """It is no call of the run's: no rule sees it, and it takes no turn."""
         run_id = self.naming.run_id(request)
         if run_id is None:
@@ -139,12 +139,12 @@ class Route:
         return Reply.tool_text(request.id, check.describe(run), is_error=False)
 
 
-def _same_caller(one: Request, other: Request) -> bool:
+def _same_caller(one: ClientMessage, other: ClientMessage) -> bool:
     names = ("authorization", "statewatch-run")
     return all(one.headers.get(name) == other.headers.get(name) for name in names)
 
 
-def _refusal(request: Request, error: StatewatchError) -> Reply:
+def _refusal(request: ClientMessage, error: StatewatchError) -> Reply:
     """A mistake in the code that drives the agent is a protocol error; the rest is the model's."""
     if isinstance(error, BadInput | Conflict):
         return Reply.error(request.id, INVALID_PARAMS, f"statewatch: {error}", error.status)
@@ -157,7 +157,7 @@ def _refusal(request: Request, error: StatewatchError) -> Reply:
 
 def _upstream(
     name: str, server: ServerSettings, runs: Runs, settings: Settings, gate_url: str | None
-) -> Upstream:
+) -> ToolServer:
     limit = settings.limits.mcp_message_bytes
     if server.url:
         return RemoteServer(name, server.url, limit)

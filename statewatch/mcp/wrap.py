@@ -9,26 +9,26 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from statewatch.mcp.channel import Session
+from statewatch.mcp.channel import McpSession
 from statewatch.mcp.framing import Lines, Overlong
 from statewatch.mcp.local import LocalServer
 from statewatch.mcp.messages import (
     INVALID_REQUEST,
+    ClientMessage,
     Malformed,
     Reply,
-    Request,
     find_id,
     read_from_client,
     starts_as_answer,
     too_large,
 )
-from statewatch.mcp.peers import Client
+from statewatch.mcp.peers import Recipient
 from statewatch.mcp.relay import Relay
 
 # The standard streams may be files or terminals, which an event loop cannot wait on; threads can.
 
 
-class _Stdout(Client):
+class _Stdout(Recipient):
     def __init__(self) -> None:
         self._descriptor = os.dup(1)
         os.dup2(2, 1)  # whatever else prints now prints to stderr
@@ -79,7 +79,7 @@ async def serve_stdio(relay: Relay, name: str) -> int:
     server = route.upstream
     assert isinstance(server, LocalServer)
     stdout = _Stdout()
-    server.dedicate(Session(outlet=stdout.put))
+    server.dedicate(McpSession(outlet=stdout.put))
     route.naming.stand_for_a_run()
     working: set[asyncio.Task[Any]] = set()
     subscriptions: set[asyncio.Task[Any]] = set()
@@ -94,13 +94,13 @@ async def serve_stdio(relay: Relay, name: str) -> int:
             if isinstance(line, Overlong):
                 cause = too_large("the message", limits.mcp_message_bytes)
                 raise Malformed(INVALID_REQUEST, cause, find_id(*line))
-            request = Request(read_from_client(line))
+            request = ClientMessage(read_from_client(line))
         except Malformed as error:
             head = line.head if isinstance(line, Overlong) else line
             if not (error.reply.message and starts_as_answer(head)):
                 stdout.put(error.reply.body)
                 return
-            request = Request(error.reply.message)  # it is the server that waits for this id
+            request = ClientMessage(error.reply.message)  # it is the server that waits for this id
         if not request.expects_answer:
             begin(route.tell(request), working)
         else:

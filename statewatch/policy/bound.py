@@ -36,7 +36,7 @@ def positions_named(patterns: Sequence[str], table: Table, catalog: Catalog) -> 
     return frozenset(at for name, at in table.positions.items() if matches(name, globs))
 
 
-class Problem(NamedTuple):
+class UnknownName(NamedTuple):
     """A name in a rule that the database does not have."""
 
     rule: Rule
@@ -56,7 +56,7 @@ class Tie:
 
     def __init__(self, rule: Rule, selector: Selector, table: Table) -> None:
         self.rule, self.selector, self.table = rule, selector, table
-        self.problems: list[Problem] = []
+        self.problems: list[UnknownName] = []
         at = () if selector is rule.selector else ("for_each",)
         self.literal_key = self._literals((*at, "key"), selector.key)
         self.key = [literal for literal in self.literal_key if literal.decided]
@@ -88,7 +88,7 @@ class Tie:
         if name not in self.table.positions:
             hint = suggestion(name, self.table.positions)
             text = f"table {self.table.name} has no column `{name}`{hint}"
-            self.problems.append(Problem(self.rule, origin, text))
+            self.problems.append(UnknownName(self.rule, origin, text))
         return name in self.table.positions
 
     def _literals(self, at: Location, given: Mapping[str, Any]) -> list[Literal]:

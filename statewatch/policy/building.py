@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from statewatch.core import jsontext, yamlfile
 from statewatch.core.errors import BadInput
-from statewatch.core.yamlfile import Document, Location, Mistakes, Plain, suggestion
+from statewatch.core.yamlfile import Location, Mistakes, Plain, YamlDocument, suggestion
 from statewatch.policy import schema
 from statewatch.policy.defines import Defines
 from statewatch.policy.expressions import IMAGES, Expression, analyse
@@ -30,7 +30,9 @@ _NEEDED = ("name", "params", "define")
 _CHANGE, _EACH = ("old", "new"), ("each", "each_old")
 
 
-def policy_from_document(document: Document, max_bytes: int, mistakes: list[str]) -> Policy | None:
+def policy_from_document(
+    document: YamlDocument, max_bytes: int, mistakes: list[str]
+) -> Policy | None:
     """Add to `mistakes`, and return what is sound of the policy so that checks can go on."""
     try:
         return _Builder(document, max_bytes, mistakes).policy()
@@ -55,9 +57,9 @@ def policy_from_request(request: Mapping[str, Any]) -> Policy:
     for _, mistake in _pattern_mistakes(spec.ignore):
         raise BadInput(f"ignore: {mistake}")
 
-    def source() -> Document:
+    def source() -> YamlDocument:
         text = jsontext.dumps({"name": REQUEST, **given}, sort_keys=True).decode()
-        return Document(REQUEST, given, text + "\n")
+        return YamlDocument(REQUEST, given, text + "\n")
 
     policy = Policy(REQUEST, source, spec.mode, spec.commit, ignore=spec.ignore, closed=True)
     rules = []
@@ -118,7 +120,7 @@ def _without(value: dict[str, Any], unsound: Collection[Location]) -> dict[str, 
 class _Builder:
     def __init__(
         self,
-        document: Document,
+        document: YamlDocument,
         max_bytes: int,
         mistakes: list[str],
         unsound: Collection[Location] = (),

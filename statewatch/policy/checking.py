@@ -10,7 +10,7 @@ from statewatch.core.errors import QueryFailed, Unavailable
 from statewatch.core.records import Catalog, Table
 from statewatch.core.yamlfile import Mistakes, suggestion
 from statewatch.policy import statements
-from statewatch.policy.bound import BoundRule, Problem, Tie, names_table, resolve
+from statewatch.policy.bound import BoundRule, Tie, UnknownName, names_table, resolve
 from statewatch.policy.expressions import Expression
 from statewatch.policy.facts import CALLS
 from statewatch.policy.literals import JSON_TYPES
@@ -70,7 +70,7 @@ async def _survey(policies: PolicySet, catalog: Catalog, reader: Reader) -> _Mis
     return mistakes
 
 
-def _placed(problem: Problem) -> str:
+def _placed(problem: UnknownName) -> str:
     rule, origin = problem.rule, problem.origin
     where = (
         origin if isinstance(origin, str) else rule.policy.document.where(*rule.location, *origin)

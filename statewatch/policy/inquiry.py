@@ -7,7 +7,7 @@ from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
 from statewatch.core.model import Unjudged
 from statewatch.core.records import Change, Row, Table
-from statewatch.policy.bound import Problem, Tie
+from statewatch.policy.bound import Tie, UnknownName
 from statewatch.policy.facts import Facts
 from statewatch.policy.reader import Judgement, Query, Reader
 from statewatch.policy.rulebook import Binding
@@ -56,7 +56,7 @@ class Inquiry:
                 Unjudged(text, rule.policy.name, rule.name, sqlstate, detail)
             )
 
-    def report(self, problems: Iterable[Problem]) -> None:
+    def report(self, problems: Iterable[UnknownName]) -> None:
         for problem in problems:
             self.fail(problem.rule, problem.text)
 

@@ -7,7 +7,14 @@ from typing import TypeVar, cast
 
 from statewatch.core.records import Catalog, Change, Table
 from statewatch.core.yamlfile import suggestion
-from statewatch.policy.bound import BoundRule, Problem, Tie, names_table, positions_named, resolve
+from statewatch.policy.bound import (
+    BoundRule,
+    Tie,
+    UnknownName,
+    names_table,
+    positions_named,
+    resolve,
+)
 from statewatch.policy.facts import CALLS
 from statewatch.policy.literals import JSON_TYPES, meaning, same_in_any_order
 from statewatch.policy.rules import Policy, Rule, Selector, is_glob, matches
@@ -55,7 +62,7 @@ class Binding:
         self._compiled: dict[Hashable, object] = {}
         self._by_name: dict[str, list[Rule]] = defaultdict(list)
         self._by_glob: list[Rule] = []
-        self._unknown_tables: list[Problem] = []
+        self._unknown_tables: list[UnknownName] = []
         for rule in book.rules:
             self._index(rule)
         # A misspelt table may be the very one that a commit wrote to.
@@ -73,7 +80,7 @@ class Binding:
                 if not is_glob(name) and not resolve(name, self.catalog):
                     hint = suggestion(name, self.catalog.tables)
                     text = f"there is no watched table `{name}`{hint}"
-                    self._unknown_tables.append(Problem(rule, (*at, "table"), text))
+                    self._unknown_tables.append(UnknownName(rule, (*at, "table"), text))
         if rule.selector and any(map(is_glob, rule.selector.tables)):
             self._by_glob.append(rule)
         elif rule.selector:
@@ -103,7 +110,7 @@ class Binding:
         return any(names_table(name, table, self.catalog) for name in selector.tables)
 
     @cached_property
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[UnknownName]:
         """Every name that is wrong whatever the run does."""
         found = list(self._unknown_tables)
         for rule in self.book.rules:
@@ -113,7 +120,7 @@ class Binding:
                 found += self.each(rule, table).problems
         return found
 
-    def unknown_tables(self, rule: Rule) -> list[Problem]:
+    def unknown_tables(self, rule: Rule) -> list[UnknownName]:
         return [problem for problem in self._unknown_tables if problem.rule is rule]
 
     def view(self, policy: Policy, table: Table) -> "View":

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal
 
-from statewatch.core.yamlfile import Document, Location
+from statewatch.core.yamlfile import Location, YamlDocument
 from statewatch.policy.expressions import WHOLE_ROW, Expression
 from statewatch.policy.schema import Commit, Mode
 
@@ -122,7 +122,7 @@ class Rule:
 @dataclass(eq=False)
 class Policy:
     name: str
-    source: Callable[[], Document]  # a request's is made only if someone asks for it
+    source: Callable[[], YamlDocument]  # a request's is made only if someone asks for it
     mode: Mode = "observe"
     commit: Commit = "per_transaction"
     workflows: tuple[str, ...] = ()  # empty for every run
@@ -136,7 +136,7 @@ class Policy:
     rules: tuple[Rule, ...] = ()
 
     @cached_property
-    def document(self) -> Document:
+    def document(self) -> YamlDocument:
         return self.source()
 
     @property

@@ -108,7 +108,7 @@ def _run_table(name: str, slot: str, columns: str) -> str:
     return f'"run.{name}" as (select * from jsonb_to_recordset({slot}::jsonb) r{columns})'
 
 
-class Rows:
+class ChangedRows:
     """Changes of one table as a FROM item. Call `source` last: it sends what was asked for."""
 
     def __init__(self, builder: Builder, table: Table, side: str) -> None:

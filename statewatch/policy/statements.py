@@ -7,7 +7,7 @@ from statewatch.policy.bound import BoundRule, Tie
 from statewatch.policy.expressions import IMAGES, Expression
 from statewatch.policy.literals import Literal
 from statewatch.policy.rules import Rule
-from statewatch.policy.sql import Builder, Rows, Statement, comparable, quoted
+from statewatch.policy.sql import Builder, ChangedRows, Statement, comparable, quoted
 
 _ONE_ROW = '(select) "#one"'
 _Cell = Callable[[int], str]  # a column of the record's latest image, by position
@@ -27,7 +27,7 @@ class _Query:
     def __init__(self, rule: Rule, each: Tie | None) -> None:
         self.rule, self.builder = rule, Builder(rule.policy)
         self._each = each
-        self._each_rows = Rows(self.builder, each.table, "each") if each else None
+        self._each_rows = ChangedRows(self.builder, each.table, "each") if each else None
         # What tells one repetition of the rule from another.
         self.instance = f"{self._each_rows.number}::text" if self._each_rows else "''::text"
         if rule.for_each and rule.for_each.query:
@@ -86,7 +86,11 @@ class _Query:
         return f"(select {rows.alias}.* from {rows.source()}{inner} offset 0) {rows.alias}{outer}"
 
     def select(
-        self, columns: str, rows: Rows | None, used: Sequence[Expression], conditions: Iterable[str]
+        self,
+        columns: str,
+        rows: ChangedRows | None,
+        used: Sequence[Expression],
+        conditions: Iterable[str],
     ) -> str:
         """The whole query. Build its columns and conditions first."""
         if rows:
@@ -107,7 +111,7 @@ class _Query:
 def selected(rule: Rule, bound: BoundRule | None, each: Tie | None, only_faulty: bool) -> Statement:
     """Rows of (subject's number, instance, *answers) for what the rule selects."""
     query = _Query(rule, each)
-    rows = Rows(query.builder, bound.table, "subjects") if bound else None
+    rows = ChangedRows(query.builder, bound.table, "subjects") if bound else None
     cell: _Cell = rows.cell if rows else str
     answers = query.answers(bound, cell)
     conditions = query.sql(rule.when) + (query.selection(bound, cell) if bound else [])
@@ -131,7 +135,7 @@ def instances(rule: Rule, each: Tie | None) -> Statement:
 
 def lock_values(rule: Rule, bound: BoundRule | None, each: Tie | None) -> Statement:
     query = _Query(rule, each)
-    rows = Rows(query.builder, bound.table, "subjects") if bound else None
+    rows = ChangedRows(query.builder, bound.table, "subjects") if bound else None
     # A condition that reads tables may come true while we wait, so it cannot spare us the lock.
     used = [e for e in _present(rule.when, rule.where) if not e.tables]
     (value,) = query.sql(rule.lock)
@@ -142,7 +146,7 @@ def lock_values(rule: Rule, bound: BoundRule | None, each: Tie | None) -> Statem
 def chosen(bounds: Sequence[BoundRule], by_any: bool) -> Statement:
     """The numbers of the subjects that any of these rules selects, or else that none does."""
     query = _Query(bounds[0].rule, None)
-    rows = Rows(query.builder, bounds[0].table, "subjects")
+    rows = ChangedRows(query.builder, bounds[0].table, "subjects")
     each_rule = [" and ".join(query.selection(bound, rows.cell)) for bound in bounds]
     condition = f"({' or '.join(each_rule)}) is {'true' if by_any else 'not true'}"
     used = _present(*(bound.selector.where for bound in bounds))

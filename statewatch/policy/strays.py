@@ -12,7 +12,7 @@ from statewatch.policy.rulebook import Binding, by_table
 from statewatch.policy.rules import Policy, Rule
 from statewatch.policy.wording import capped, record_order
 
-Touched = Mapping[Hashable, Change | None]  # as `NetChanges.preview` gives it
+TouchedView = Mapping[Hashable, Change | None]  # as `NetChanges.preview` gives it
 
 
 def word_strays(inquiry: Inquiry, policy: Policy, strays: Sequence[Change]) -> None:
@@ -20,7 +20,7 @@ def word_strays(inquiry: Inquiry, policy: Policy, strays: Sequence[Change]) -> N
     inquiry.judgement.findings += capped(strays, record_order, word)
 
 
-def _counted(binding: Binding, touched: Touched) -> Iterator[tuple[Rule, Hashable, Change]]:
+def _counted(binding: Binding, touched: TouchedView) -> Iterator[tuple[Rule, Hashable, Change]]:
     """Each net change with each rule that limits inserts and may select it."""
     for record, change in touched.items():
         if change is None:
@@ -40,7 +40,7 @@ class Tallies:
         self._by_rule: dict[Rule, dict[Hashable, Change]] = {}
         self._by_record: dict[Hashable, list[Rule]] = {}
 
-    def keep(self, bindings: Sequence[Binding], touched: Touched) -> None:
+    def keep(self, bindings: Sequence[Binding], touched: TouchedView) -> None:
         for record in touched:
             for rule in self._by_record.pop(record, ()):
                 del self._by_rule[rule][record]
@@ -54,7 +54,7 @@ class Tallies:
 
 
 class Strays:
-    def __init__(self, inquiry: Inquiry, tallies: Tallies, touched: Touched) -> None:
+    def __init__(self, inquiry: Inquiry, tallies: Tallies, touched: TouchedView) -> None:
         self._inquiry, self._tallies, self._touched = inquiry, tallies, touched
         self._groups = by_table(filter(None, touched.values()))
         self._strays: dict[Policy, list[Change]] = {}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, cast
 
-Kind = Literal["word", "quoted", "param", "literal", "symbol"]
+TokenKind = Literal["word", "quoted", "param", "literal", "symbol"]
 Role = Literal["source", "alias", ""]  # a FROM item, the name given to one, or anything else
 
 _LETTER = r"[^\W\d]"
@@ -47,7 +47,7 @@ class SqlMistake(Exception):
 
 
 class Token(NamedTuple):
-    kind: Kind
+    kind: TokenKind
     text: str
     spaced: bool = True  # whether white space came before it
 
@@ -83,7 +83,7 @@ def tokenize(text: str) -> list[Token]:
             position = _comment_end(text, position) if piece == "/*" else position
             spaced = True
             continue
-        kind = cast(Kind, match.lastgroup)
+        kind = cast(TokenKind, match.lastgroup)
         if kind == "param" and opened[-1:] == ["]"] and not spaced and _ends_operand(tokens[-1]):
             kind, piece, position = "symbol", ":", match.start() + 1  # a slice: list[1:n]
         if piece in _FORBIDDEN or "\0" in piece:

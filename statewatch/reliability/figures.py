@@ -3,7 +3,7 @@
 from statewatch.core.documents import Document
 from statewatch.reliability.attempts import SIGNATURES
 
-Rows = list[list[str]]  # the first is the head
+TableRows = list[list[str]]  # the first is the head
 
 
 def group_title(report: Document, group: Document) -> str:
@@ -34,7 +34,7 @@ def headline_k(group: Document) -> str:
     return str([k for k, out in group["tasks_left_out"].items() if 2 * out <= group["tasks"]][-1])
 
 
-def k_rows(group: Document) -> Rows:
+def k_rows(group: Document) -> TableRows:
     ks = list(group["pass_hat_k"])
     if len(ks) > 10:
         ks = [k for k in ks if int(k) < 5 or k.rstrip("0") in ("1", "2", "5") or k == ks[-1]]
@@ -54,14 +54,14 @@ def k_rows(group: Document) -> Rows:
     ]
 
 
-def worst_rows(group: Document) -> Rows:
+def worst_rows(group: Document) -> TableRows:
     return [["Worst tasks", "passed", "95% interval"]] + [
         [task["task"], f"{task['passed']}/{task['attempts']}", span(task["interval"])]
         for task in group["worst"]
     ]
 
 
-def signature_rows(failures: Document) -> Rows:
+def signature_rows(failures: Document) -> TableRows:
     return [["Signature", "failures", "share"]] + [
         [SIGNATURES[name], f"{count:,}", percent(count / failures["count"])]
         for name, count in sorted(failures["signatures"].items(), key=lambda item: -item[1])
@@ -69,18 +69,18 @@ def signature_rows(failures: Document) -> Rows:
     ]
 
 
-def kind_rows(failures: Document) -> Rows:
+def kind_rows(failures: Document) -> TableRows:
     return [["Kind", "of silent failures", "of all failures"]] + [
         [kind, percent(failures["silent_kind_shares"][kind]), percent(share)]
         for kind, share in failures["kind_shares"].items()
     ]
 
 
-def rule_rows(failures: Document) -> Rows:
+def rule_rows(failures: Document) -> TableRows:
     return [["Rules most often broken", "runs"]] + [
         [rule["rule"], f"{rule['runs']:,}"] for rule in failures["rules"]
     ]
 
 
-def failure_tables(failures: Document) -> list[Rows]:
+def failure_tables(failures: Document) -> list[TableRows]:
     return [signature_rows(failures), kind_rows(failures), rule_rows(failures)]

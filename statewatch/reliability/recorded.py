@@ -1,14 +1,14 @@
 """Attempts from the ledger: the ended runs that have a `task`."""
 
 from statewatch.ledger.format import label
-from statewatch.ledger.reading import Connection, Filter
+from statewatch.ledger.reading import Filter, SyncConnection
 from statewatch.reliability.attempts import Attempt, JudgedRun
 
 _PASSED = {"pass": True, "unchecked": None}  # `error` fails
 
 
 def read_ledger(
-    connection: Connection, which: Filter, model: str | None = None, newest: int | None = None
+    connection: SyncConnection, which: Filter, model: str | None = None, newest: int | None = None
 ) -> list[Attempt]:
     """In the order in which they ended."""
     condition, params = which.sql()

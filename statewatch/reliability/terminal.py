@@ -55,7 +55,7 @@ def _print_figures(console: Console, group: Document) -> None:
             _print_table(console, rows)
 
 
-def _print_table(console: Console, rows: figures.Rows) -> None:
+def _print_table(console: Console, rows: figures.TableRows) -> None:
     head, *body = rows
     if not body:
         return

@@ -4,7 +4,7 @@ import re
 import httpx
 import pytest
 
-from statewatch.demo.stack import Process
+from statewatch.demo.stack import DemoProcess
 
 
 class Visitor(httpx.Client):
@@ -39,7 +39,7 @@ def start_console(make_module_app, tmp_path_factory):
     def start(app, *flags, **env):
         log = tmp_path_factory.mktemp("console") / "console.log"
         arguments = ["-m", "statewatch", "console", "--listen", "127.0.0.1:0", *flags]
-        process = Process(log, arguments, {"STATEWATCH_LEDGER": app.ledger_url, **env}, ())
+        process = DemoProcess(log, arguments, {"STATEWATCH_LEDGER": app.ledger_url, **env}, ())
         started.append((process, log))
         return process.wait_for("ready")["url"]
 
