@@ -33,13 +33,14 @@ def test(
     as_json: JsonOption = False,
 ) -> None:
     """Run the cases in NAME_test.yaml against the policy NAME.yaml beside it."""
-    from statewatch.authoring import testing, text
+    from statewatch.authoring import testing
+    from statewatch.cli import _authoring_text
 
     report = testing.run_cases(paths, database)
     if as_json:
         print_json(report)
     else:
-        _print(text.test_lines(report))
+        _print(_authoring_text.test_lines(report))
     if report["failed"] or (strict and report["untriggered"]):
         raise typer.Exit(1)
 
@@ -89,7 +90,7 @@ def backtest(
 ) -> None:
     """Show what policies would have flagged among recorded runs, beside the verdicts then."""
     from statewatch.authoring import backtest as backtesting
-    from statewatch.authoring import text
+    from statewatch.cli import _authoring_text
     from statewatch.ledger import reading
     from statewatch.policy import load_policies
 
@@ -101,12 +102,12 @@ def backtest(
     if as_json:
         print_json(report)
     else:
-        _print(text.backtest_lines(report))
+        _print(_authoring_text.backtest_lines(report))
     if len(report["runs"]) == limit:
         typer.echo(f"These are the newest {limit} runs. --limit 0 replays all.", err=True)
 
 
 def _print(lines: Iterable[str]) -> None:
-    from statewatch.ledger.showing import plain
+    from statewatch.cli._ledger_text import plain
 
     options.print_lines(map(plain, lines))

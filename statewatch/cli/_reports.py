@@ -50,8 +50,8 @@ def check_page_path(page: Path | None, source: Path | None) -> None:
 
 def show(report: dict[str, Any], bars: dict[int, float], as_json: bool, page: Path | None) -> bool:
     """Print the report, and say whether it clears the bars."""
+    from statewatch.cli._report_text import print_report, printable
     from statewatch.reliability.bars import missed_bars
-    from statewatch.reliability.terminal import print_report, printable
 
     missed = missed_bars(report, bars)
     if as_json:

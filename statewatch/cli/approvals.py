@@ -35,9 +35,10 @@ def list_approvals(
     as_json: JsonOption = False,
 ) -> None:
     """List the requests that are waiting, with the rows and arguments that were attempted."""
+    from statewatch.cli import _ledger_text
     from statewatch.core.documents import change_document
     from statewatch.core.redaction import Redaction
-    from statewatch.ledger import approvals, reading, showing
+    from statewatch.ledger import approvals, reading
 
     documents = []
     with reading.connect(ledger, seal=False) as connection:
@@ -47,7 +48,7 @@ def list_approvals(
         for request in requests:
             attempt = approvals.attempt_of(connection, request.id)
             if not as_json:
-                options.print_lines([*showing.approval_lines(request, attempt, full), ""])
+                options.print_lines([*_ledger_text.approval_lines(request, attempt, full), ""])
                 continue
             call, changes = (attempt.call, attempt.changes) if attempt else (None, ())
             documents.append(
@@ -89,7 +90,8 @@ def deny(
 def _decide(
     ledger: str, approval_id: str, yes: bool, by: str | None, reason: str | None, as_json: bool
 ) -> None:
-    from statewatch.ledger import approvals, reading, showing
+    from statewatch.cli import _ledger_text
+    from statewatch.ledger import approvals, reading
 
     try:
         who = getpass.getuser() if by is None else by
@@ -100,4 +102,4 @@ def _decide(
     if as_json:
         print_json(request._asdict())
     else:
-        options.print_lines(showing.approval_lines(request, None, full=False))
+        options.print_lines(_ledger_text.approval_lines(request, None, full=False))

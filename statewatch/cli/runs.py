@@ -38,10 +38,11 @@ def list_runs(
     as_json: JsonOption = False,
 ) -> None:
     """List the open runs, then those that ended, newest first."""
+    from statewatch.cli import _ledger_text
     from statewatch.core import jsontext
     from statewatch.core.documents import run_document
     from statewatch.core.redaction import Redaction
-    from statewatch.ledger import reading, showing
+    from statewatch.ledger import reading
 
     which = reading.Filter(
         *(options.moment(since), options.moment(until), agent, workflow, rule),
@@ -55,7 +56,9 @@ def list_runs(
             found += reading.list_runs(connection, which, most)
         options.at_most(found, limit)
         if not as_json:
-            options.print_lines(showing.runs_table(found) if found else ["No runs were found."])
+            options.print_lines(
+                _ledger_text.runs_table(found) if found else ["No runs were found."]
+            )
             return
         runs = filter(None, (reading.load_run(connection, summary.id) for summary in found))
         sys.stdout.buffer.write(b"[")
@@ -72,9 +75,10 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Show a run: its findings, its rows before and after, its calls and decisions."""
+    from statewatch.cli import _ledger_text
     from statewatch.core.documents import run_document
     from statewatch.core.redaction import Redaction
-    from statewatch.ledger import reading, showing
+    from statewatch.ledger import reading
 
     with reading.connect(ledger) as connection:
         run = reading.load_run(connection, run_id)
@@ -83,4 +87,4 @@ def show(
     if as_json:
         print_json(run_document(run, Redaction()))
     else:
-        options.print_lines(showing.run_lines(run, full=full))
+        options.print_lines(_ledger_text.run_lines(run, full=full))

@@ -63,6 +63,7 @@ def trial(
     STATEWATCH_TASK, STATEWATCH_ATTEMPT, STATEWATCH_WORKFLOW, STATEWATCH_PARAMS,
     STATEWATCH_TASK_JSON and STATEWATCH_URL.
     """
+    from statewatch.cli._trial_text import TrialProgress
     from statewatch.client import Client
     from statewatch.config.units import parse_seconds
     from statewatch.reliability.bars import parse_bars
@@ -85,8 +86,8 @@ def trial(
     planned = read_tasks(tasks, workflow, model)
 
     failure = None
-    with Client(url, token=token) as client:
-        running = Trial(client, command, seconds, allow_tool or [], token, logs, out)
+    with Client(url, token=token) as client, TrialProgress(k * len(planned)) as progress:
+        running = Trial(progress, client, command, seconds, allow_tool or [], token, logs, out)
         try:
             running.run(planned, k)
         except StatewatchError as error:

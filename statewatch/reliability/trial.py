@@ -10,10 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
-
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from typing import IO, Protocol
 
 from statewatch.client import Client, Ending, Run
 from statewatch.core import jsontext
@@ -23,7 +20,6 @@ from statewatch.reliability.attempts import UNFINISHED, Attempt, JudgedRun
 from statewatch.reliability.command import run_command
 from statewatch.reliability.summary import counted
 from statewatch.reliability.tasks import Task
-from statewatch.reliability.terminal import printable
 
 _SECONDS_FOR_CALLS = 10  # that the command left in flight
 
@@ -35,8 +31,18 @@ _TROUBLES = {
 }
 
 
+class TrialDisplay(Protocol):
+    """Tells whoever waits for a trial how it goes."""
+
+    def attempted(self, failed: int) -> None:
+        """One more attempt is finished, and `failed` of them all have failed."""
+
+    def warn(self, line: str) -> None: ...
+
+
 @dataclass
 class Trial:
+    display: TrialDisplay
     client: Client
     command: Sequence[str]
     seconds: float  # for one attempt
@@ -48,18 +54,14 @@ class Trial:
     attempts: list[Attempt] = field(default_factory=list, init=False)
     interrupted: bool = field(default=False, init=False)
     _troubles: Counter[str] = field(default_factory=Counter, init=False)
-    _console: Console = field(default_factory=lambda: Console(stderr=True), init=False)
 
     def run(self, tasks: Sequence[Task], k: int) -> None:
         """Whatever stops it, `attempts` holds the finished ones."""
         if not shutil.which(self.command[0]):
             raise BadInput(f"Cannot run {self.command[0]}: no such program, or not executable.")
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with ExitStack() as stack:
             results = stack.enter_context(_writing(self.results, "ab")) if self.results else None
             stack.enter_context(self._catching_signals())
-            progress = stack.enter_context(Progress(*columns, console=self._console))
-            bar = progress.add_task("Attempts", total=len(tasks) * k)
             # Round by round, so that a trial cut short has tried every task about as often.
             for number, task in ((n, task) for n in range(1, k + 1) for task in tasks):
                 if self.interrupted or not (attempt := self._attempt(task, number)):
@@ -68,8 +70,7 @@ class Trial:
                 if results and attempt.run:
                     line = attempt._asdict() | {"run": attempt.run.id, "attempt": number}
                     results.write(jsontext.dumps(line) + b"\n")
-                failed = sum(not attempt.passed for attempt in self.attempts)
-                progress.update(bar, advance=1, description=f"Attempts ({failed} failed)")
+                self.display.attempted(failed=sum(not each.passed for each in self.attempts))
 
     def notes(self) -> list[str]:
         return [
@@ -129,7 +130,7 @@ class Trial:
             output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
             tail = output.read().decode(errors="replace").splitlines()[-10:]
             for line in [f"Task {task.name}: {_TROUBLES[trouble]}.", *(f"  | {t}" for t in tail)]:
-                self._console.print(printable(line), soft_wrap=True)
+                self.display.warn(line)
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:

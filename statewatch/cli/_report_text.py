@@ -5,8 +5,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from statewatch.cli._ledger_text import plain
 from statewatch.core.documents import Document
-from statewatch.ledger.showing import plain
 from statewatch.reliability import figures
 from statewatch.reliability.summary import counted
 
