@@ -10,7 +10,7 @@ from typing import Any
 from statewatch.core.documents import Document
 from statewatch.reliability import estimators
 from statewatch.reliability.attempts import SIGNATURES, UNFINISHED, Attempt
-from statewatch.reliability.estimators import tidy
+from statewatch.reliability.intervals import clopper_pearson, tidy
 
 GROUPINGS = {
     "model": ("model",),
@@ -31,8 +31,8 @@ METHOD = {
     "that fraction of the tasks, divided by their pass@1.",
     "task_interval": "A task's interval is two-sided 95% Clopper-Pearson. It assumes that the "
     "task's attempts are independent and have the same chance to pass.",
-    "interval": f"Intervals across tasks are 95% percentile bootstraps: {estimators.RESAMPLES} "
-    "resamples of whole tasks, not of attempts.",
+    "interval": "A 95% interval across tasks treats them as a sample of tasks like them. It "
+    "allows for one more task that always fails, or always passes, so few tasks make it wide.",
 }
 
 
@@ -88,7 +88,7 @@ def _group(members: Sequence[Attempt], wanted_ks: Collection[int]) -> Document:
 
 def _tasks(by_task: dict[str, list[Attempt]]) -> list[Document]:
     """Worst first; of two equal rates, the one with more failures behind it."""
-    interval = cache(estimators.clopper_pearson)
+    interval = cache(clopper_pearson)
     tasks: list[Document] = []
     for name, attempts in by_task.items():
         outcomes = [attempt.passed for attempt in attempts]

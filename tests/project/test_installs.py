@@ -1,5 +1,6 @@
 """What a user gets from pip, away from the checkout and its pins."""
 
+import ast
 import os
 import re
 import shutil
@@ -80,3 +81,17 @@ def test_the_pins_meet_pyproject_and_name_no_address(name, needed):
         versions = [version for pin, version in pins if pin == requirement.name.replace(".", "-")]
         assert versions, f"{requirement} has no pin: run `make pins`"
         assert all(version in requirement.specifier for version in versions)
+
+
+def test_scipy_and_numpy_serve_the_tests_alone():
+    """They would triple the size of an install, and the tests have them, so nothing else fails."""
+    imported = set()
+    for path in (ROOT / "statewatch").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                imported.add(node.module.partition(".")[0])
+    pinned = {line.partition("==")[0] for line in (ROOT / "requirements.txt").read_text().split()}
+    assert "psycopg" in imported & pinned
+    assert not {"numpy", "scipy"} & (imported | pinned)

@@ -5,10 +5,9 @@ from statistics import mean
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.stats import binomtest
 
 from statewatch.reliability.attempts import Attempt, JudgedRun
-from statewatch.reliability.estimators import clopper_pearson, estimate
+from statewatch.reliability.estimators import estimate
 from statewatch.reliability.summary import summarize
 
 
@@ -19,16 +18,6 @@ def attempts(**tasks):
 def group_of(given_attempts, **options):
     (group,) = summarize(given_attempts, **options)["groups"]
     return group
-
-
-@pytest.mark.parametrize(("n", "low"), [(20, 0.83157), (100, 0.96378), (1000, 0.99632)])
-def test_lower_bound_of_a_perfect_record(n, low):
-    assert clopper_pearson(n, n) == (pytest.approx(low, abs=5e-6), 1)
-
-
-@pytest.mark.parametrize(("n", "c"), [(1, 0), (1, 1), (4, 0), (4, 3), (20, 7), (500, 499)])
-def test_interval_is_that_of_the_exact_binomial_test(n, c):
-    assert clopper_pearson(n, c) == pytest.approx(tuple(binomtest(c, n).proportion_ci()), abs=1e-9)
 
 
 @settings(max_examples=40)
