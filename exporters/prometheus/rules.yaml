@@ -1,4 +1,7 @@
 # Recording and alert rules for statewatch. The Helm chart and the dashboard use this same file.
+#
+# Every rule keeps `namespace`, by which the Prometheus Operator routes an alert to its team.
+# `runs_url` opens the console: replace its address here, or set the chart's `consoleUrl`.
 groups:
   - name: statewatch
     rules:
@@ -11,35 +14,35 @@ groups:
       # or workflow, or a pod whose run ended before its first scrape.
       - record: statewatch:runs_and_rehearsals:increase5m
         expr: |
-          sum by (agent, workflow, verdict) (
+          sum by (namespace, agent, workflow, verdict) (
             last_over_time(statewatch_runs_total[5m])
               - last_over_time(statewatch_runs_total[15m] offset 5m) >= 0
             or last_over_time(statewatch_runs_total[5m])
           )
       - record: statewatch:silent_failures:increase5m
         expr: |
-          sum by (agent, workflow, committed) (
+          sum by (namespace, agent, workflow, committed) (
             last_over_time(statewatch_silent_failures_total[5m])
               - last_over_time(statewatch_silent_failures_total[15m] offset 5m) >= 0
             or last_over_time(statewatch_silent_failures_total[5m])
           )
       - record: statewatch:commits:increase5m
         expr: |
-          sum by (agent, workflow, decision) (
+          sum by (namespace, agent, workflow, decision) (
             last_over_time(statewatch_commits_total[5m])
               - last_over_time(statewatch_commits_total[15m] offset 5m) >= 0
             or last_over_time(statewatch_commits_total[5m])
           )
       - record: statewatch:blocks:increase5m
         expr: |
-          sum by (agent, policy, rule, decision) (
+          sum by (namespace, agent, policy, rule, decision) (
             last_over_time(statewatch_blocks_total[5m])
               - last_over_time(statewatch_blocks_total[15m] offset 5m) >= 0
             or last_over_time(statewatch_blocks_total[5m])
           )
       - record: statewatch:tool_calls:increase5m
         expr: |
-          sum by (agent, tool, outcome) (
+          sum by (namespace, agent, tool, outcome) (
             last_over_time(statewatch_tool_calls_total[5m])
               - last_over_time(statewatch_tool_calls_total[15m] offset 5m) >= 0
             or last_over_time(statewatch_tool_calls_total[5m])
@@ -47,7 +50,7 @@ groups:
       # Last, so that a scrape which lands between two rules cannot make a rehearsal look real.
       - record: statewatch:rehearsals:increase5m
         expr: |
-          sum by (agent, workflow, verdict, silent) (
+          sum by (namespace, agent, workflow, verdict, silent) (
             last_over_time(statewatch_rehearsals_total[5m])
               - last_over_time(statewatch_rehearsals_total[15m] offset 5m) >= 0
             or last_over_time(statewatch_rehearsals_total[5m])
@@ -86,7 +89,7 @@ groups:
       # A count rose, or its series is new, or its sidecar restarted and has failed already.
       - alert: StatewatchSilentFailure
         expr: |
-          group by (agent, workflow) (
+          group by (namespace, agent, workflow) (
             increase(statewatch_silent_failures_total{committed="true"}[10m]) > 0
             or (
               last_over_time(statewatch_silent_failures_total{committed="true"}[10m]) > 0
@@ -102,6 +105,7 @@ groups:
         annotations:
           summary: A {{ $labels.workflow }} run of {{ $labels.agent }} looked fine and left the database wrong.
           runbook_url: docs/runbook.md#statewatchsilentfailure
+          runs_url: http://127.0.0.1:8480/runs?silent=1&agent={{ $labels.agent | urlquery }}{{ if ne $labels.workflow "other" }}&workflow={{ $labels.workflow | urlquery }}{{ end }}
 
       - alert: StatewatchSilentFailureRolledBack
         expr: |
@@ -114,6 +118,7 @@ groups:
         annotations:
           summary: A {{ $labels.workflow }} run of {{ $labels.agent }} looked fine, was wrong and was rolled back.
           runbook_url: docs/runbook.md#statewatchsilentfailurerolledback
+          runs_url: http://127.0.0.1:8480/runs?silent=1&agent={{ $labels.agent | urlquery }}{{ if ne $labels.workflow "other" }}&workflow={{ $labels.workflow | urlquery }}{{ end }}
 
       # The last term asks for three failed runs (each is in five one-minute steps), so that a
       # quiet workflow's single failure is not a burn.
@@ -127,6 +132,7 @@ groups:
         annotations:
           summary: '{{ $value | humanizePercentage }} of {{ $labels.workflow }} runs of {{ $labels.agent }} failed in the last hour.'
           runbook_url: docs/runbook.md#statewatchcorrectnessfastburn
+          runs_url: http://127.0.0.1:8480/runs?verdict=fail&agent={{ $labels.agent | urlquery }}{{ if ne $labels.workflow "other" }}&workflow={{ $labels.workflow | urlquery }}{{ end }}
 
       - alert: StatewatchCorrectnessSlowBurn
         expr: |
@@ -139,6 +145,7 @@ groups:
         annotations:
           summary: '{{ $value | humanizePercentage }} of {{ $labels.workflow }} runs of {{ $labels.agent }} failed in the last six hours.'
           runbook_url: docs/runbook.md#statewatchcorrectnessslowburn
+          runs_url: http://127.0.0.1:8480/runs?verdict=fail&agent={{ $labels.agent | urlquery }}{{ if ne $labels.workflow "other" }}&workflow={{ $labels.workflow | urlquery }}{{ end }}
 
       # Ten in five minutes, and over three times what is usual for that rule.
       - alert: StatewatchBlocksSurge
@@ -152,10 +159,11 @@ groups:
         annotations:
           summary: Rule {{ $labels.policy }}/{{ $labels.rule }} refused {{ $labels.agent }} {{ $value }} times in five minutes.
           runbook_url: docs/runbook.md#statewatchblockssurge
+          runs_url: http://127.0.0.1:8480/blocked?decision=blocked&agent={{ $labels.agent | urlquery }}&rule={{ $labels.rule | urlquery }}
 
       - alert: StatewatchUnjudged
         expr: |
-          group by (agent, workflow) (
+          group by (namespace, agent, workflow) (
             max_over_time(statewatch:runs:increase5m{verdict="error"}[10m]) > 0
             or max_over_time(statewatch:commits:increase5m{decision="error"}[10m]) > 0
           )
@@ -164,10 +172,11 @@ groups:
         annotations:
           summary: Runs or commits of {{ $labels.agent }} in {{ $labels.workflow }} could not be judged.
           runbook_url: docs/runbook.md#statewatchunjudged
+          runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}{{ if ne $labels.workflow "other" }}&workflow={{ $labels.workflow | urlquery }}{{ end }}
 
       - alert: StatewatchUnchecked
         expr: |
-          group by (agent, workflow) (
+          group by (namespace, agent, workflow) (
             max_over_time(statewatch:runs:increase5m{verdict="unchecked"}[10m]) > 0
           )
         labels:
@@ -175,33 +184,37 @@ groups:
         annotations:
           summary: No policy applied to {{ $labels.workflow }} runs of {{ $labels.agent }}.
           runbook_url: docs/runbook.md#statewatchunchecked
+          runs_url: http://127.0.0.1:8480/runs?verdict=unchecked&agent={{ $labels.agent | urlquery }}{{ if ne $labels.workflow "other" }}&workflow={{ $labels.workflow | urlquery }}{{ end }}
 
       - alert: StatewatchUnwatchedTables
-        expr: max by (agent) (statewatch_unwatched_tables) > 0
+        expr: max by (namespace, agent) (statewatch_unwatched_tables) > 0
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: Capture is missing on {{ $value }} of the tables that {{ $labels.agent }} can write.
           runbook_url: docs/runbook.md#statewatchunwatchedtables
+          runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}
 
       - alert: StatewatchPoliciesStale
-        expr: max by (agent) (statewatch_policies_stale) > 0
+        expr: max by (namespace, agent) (statewatch_policies_stale) > 0
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: The policy files of {{ $labels.agent }} do not load; the last good set is in force.
           runbook_url: docs/runbook.md#statewatchpoliciesstale
+          runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}
 
       - alert: StatewatchApprovalsWaiting
-        expr: max by (agent) (statewatch_pending_approvals) > 0
+        expr: max by (namespace, agent) (statewatch_pending_approvals) > 0
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: Requests of {{ $labels.agent }} have been waiting for approval for ten minutes.
           runbook_url: docs/runbook.md#statewatchapprovalswaiting
+          runs_url: http://127.0.0.1:8480/approvals
 
       # A sidecar is known by its job's name, or by what it exposed before it went away.
       - alert: StatewatchSidecarDown
@@ -214,3 +227,4 @@ groups:
         annotations:
           summary: The sidecar at {{ $labels.instance }} does not answer, so its agent may be unable to write.
           runbook_url: docs/runbook.md#statewatchsidecardown
+          runs_url: http://127.0.0.1:8480/runs

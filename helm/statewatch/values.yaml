@@ -97,6 +97,8 @@ prometheusRule:
   enabled: false
   objective: 0.99 # the share of judged runs that should pass
   runbookUrl: docs/runbook.md # where you publish that page
+  # Where people open the console, for the alerts' links. It may hold {{ $labels.namespace }}.
+  consoleUrl: http://127.0.0.1:8480
   labels: {}
 
 # A ConfigMap for Grafana's dashboard loader. Its queries need the rules.

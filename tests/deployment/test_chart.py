@@ -37,15 +37,18 @@ def test_a_packaged_chart_carries_the_exporters_own_rules_and_dashboard(tmp_path
     )
 
 
-def test_the_objective_and_the_runbooks_address_can_be_set():
+def test_the_objective_and_the_links_can_be_set():
     rendered = render(
         "--set=prometheusRule.enabled=true,prometheusRule.objective=0.999",
         "--set=prometheusRule.runbookUrl=https://wiki.example.com/runbook",
+        "--set-literal=prometheusRule.consoleUrl=https://{{ $labels.namespace }}.example.com/",
     )
     rules = rendered["PrometheusRule", "desk-statewatch"]["spec"]["groups"][0]["rules"]
     assert rules[0]["expr"] == "vector(0.999)"
     pages = {rule["annotations"]["runbook_url"].split("#")[0] for rule in rules if "alert" in rule}
     assert pages == {"https://wiki.example.com/runbook"}
+    consoles = {rule["annotations"]["runs_url"].split("/")[2] for rule in rules if "alert" in rule}
+    assert consoles == {"{{ $labels.namespace }}.example.com"}
 
 
 def test_settings_keep_their_values_and_replace_the_pod(tmp_path):

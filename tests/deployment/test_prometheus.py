@@ -1,10 +1,12 @@
 import json
 import re
+from urllib.parse import urlsplit
 
 import pytest
 from typer.testing import CliRunner
 
 from statewatch.cli import build_app
+from statewatch.console.app import PAGES
 from statewatch.database.cluster import free_port
 from tests.deployment.programs import DESK, ROOT, documents, http, output, program, running
 from tests.support.sidecar import eventually, statewatch
@@ -18,6 +20,18 @@ ALERTS = {
 DASHBOARD = json.loads((ROOT / "exporters/grafana/dashboard.json").read_text())
 RUNBOOK = (ROOT / "docs/runbook.md").read_text()
 POLICY = (ROOT / "statewatch/demo/policies/delayed-delivery.yaml").read_text()
+CONSOLE = "http://127.0.0.1:8480"
+CASES = [
+    case
+    for path in RULES.parent.glob("*_test.yaml")
+    for case in documents(path.read_text())[0]["tests"]
+]
+
+
+def fired(alert):
+    """What promtool's cases expect of this alert where it fires."""
+    checks = [check for case in CASES for check in case.get("alert_rule_test", [])]
+    return [each for check in checks if check["alertname"] == alert for each in check["exp_alerts"]]
 
 
 @pytest.mark.parametrize("alert", ALERTS)
@@ -25,12 +39,26 @@ def test_each_alert_has_a_runbook_section_and_a_case_in_which_it_fires(alert):
     page, anchor = ALERTS[alert]["annotations"]["runbook_url"].split("#")
     assert anchor == alert.lower()
     assert f"\n## {alert}\n" in (ROOT / page).read_text()
-    assert any(
-        check["alertname"] == alert and check["exp_alerts"]
-        for path in RULES.parent.glob("*_test.yaml")
-        for case in documents(path.read_text())[0]["tests"]
-        for check in case["alert_rule_test"]
-    )
+    assert fired(alert)
+
+
+@pytest.mark.parametrize("alert", ALERTS)
+def test_each_alert_keeps_its_namespace_and_links_to_a_page_of_the_console(alert):
+    assert all("namespace" in each["exp_labels"] for each in fired(alert))
+    link = ALERTS[alert]["annotations"]["runs_url"]
+    assert link.startswith(CONSOLE) and urlsplit(link).path in PAGES
+    inserted = re.findall(r"{{ (\$labels.*?) }}", link)
+    assert all(each.endswith("| urlquery") for each in inserted)
+
+
+def test_no_rule_sums_over_namespaces():
+    groupings = re.findall(r"\bby \((.*?)\)", RULES.read_text())
+    assert groupings and [each for each in groupings if "namespace" not in each] == []
+
+
+def test_no_panel_misses_the_count_with_which_a_series_first_appears():
+    queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
+    assert [query for query in queries if "increase(" in query] == []
 
 
 def commands(text):

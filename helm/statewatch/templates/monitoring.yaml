@@ -22,6 +22,7 @@ spec:
   {{- .Files.Get "files/rules.yaml"
     | replace "vector(0.99)" (printf "vector(%v)" .Values.prometheusRule.objective)
     | replace "docs/runbook.md" .Values.prometheusRule.runbookUrl
+    | replace "http://127.0.0.1:8480" (.Values.prometheusRule.consoleUrl | default "http://127.0.0.1:8480" | trimSuffix "/")
     | nindent 2 }}
 {{- end }}
 {{- if .Values.dashboard.enabled }}
