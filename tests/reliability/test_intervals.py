@@ -5,6 +5,7 @@ import random
 import pytest
 from scipy.stats import beta, binomtest, dirichlet
 
+from benchmarks.intervals import POPULATIONS, simulate
 from statewatch.reliability.intervals import clopper_pearson, mean_interval
 
 
@@ -46,3 +47,15 @@ def test_tasks_that_are_all_alike_still_get_a_width(value, tasks):
 def test_a_million_tasks_that_are_nearly_alike_lose_no_precision():
     low, high = mean_interval([(0.0, 1), (0.5, 1_000_000), (1.0, 1)])
     assert 0.499997 < low < 0.499999 and 0.500001 < high < 0.500003
+
+
+@pytest.mark.parametrize("population", POPULATIONS)
+@pytest.mark.parametrize(("tasks", "attempts"), [(5, 20), (25, 4), (200, 4)])
+def test_the_interval_covers_95_percent_and_is_little_wider_than_it_must_be(
+    population, tasks, attempts
+):
+    for score in simulate(POPULATIONS[population], tasks, attempts, samples=400):
+        assert score.coverage >= 0.93, score  # 95%, less the noise of 400 samples
+        # Unseen tasks may be this share of all, so no honest interval is narrower.
+        unseen = 1 - 0.025 ** (1 / tasks)
+        assert score.width <= 1.1 * (score.scatter + unseen), score
