@@ -25,7 +25,8 @@ BarsOption = Annotated[
     typer.Option(
         "--min-pass-hat",
         metavar="K=VALUE",
-        help="Exit 1 if a group's unbiased pass^K is below VALUE. Repeatable.",
+        help="Exit 1 if a group's unbiased pass^K is below VALUE. A task with fewer than K "
+        "attempts counts as 0. Repeatable.",
     ),
 ]
 

@@ -21,12 +21,25 @@ def report(
         typer.Argument(
             metavar="[FILE]",
             help="JSON Lines or CSV with task and passed, and optionally model, workflow and "
-            "cost_usd. - is standard input.",
+            "cost_usd; or results of tau-bench, tau2-bench or Inspect. - is standard input.",
         ),
     ] = None,
     ledger: Annotated[
         str | None,
         typer.Option(envvar="STATEWATCH_LEDGER", metavar="URL", help="Read when there is no FILE."),
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD=NAME",
+            help="Read FIELD from FILE's column NAME, such as passed=Outcome. Repeatable.",
+        ),
+    ] = None,
+    scorer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="The scorer of an Inspect log that must pass. Repeatable."
+        ),
     ] = None,
     by: _reports.GroupByOption = None,
     workflow: _ledger.WorkflowOption = None,
@@ -55,7 +68,7 @@ def report(
             raise BadInput("--agent, --since and --until select runs of the ledger, not of a file.")
         attempts = [
             attempt
-            for attempt in read_results(file)
+            for attempt in read_results(file, column or [], scorer or [])
             if workflow in (None, attempt.workflow) and model in (None, attempt.model)
         ]
         nothing = f"No attempt in {file} has that --workflow and --model."
@@ -63,6 +76,8 @@ def report(
         from statewatch.ledger import reading
         from statewatch.reliability.recorded import read_ledger
 
+        if column or scorer:
+            raise BadInput("--column and --scorer say how to read a FILE, and none is given.")
         which = reading.Filter(_ledger.moment(since), _ledger.moment(until), agent, workflow)
         with reading.connect(ledger) as connection:
             attempts = read_ledger(connection, which, model)

@@ -10,6 +10,7 @@ from statewatch.console.silent import SilentCounts
 from statewatch.core.documents import Document
 from statewatch.core.model import now
 from statewatch.ledger import reading
+from statewatch.reliability.recorded import PASSED
 
 KINDS = ("wrong", "missing", "extra")
 _RULES_SHOWN = 8
@@ -37,8 +38,8 @@ WINDOWS = {
 }
 
 # Each of these reads one partial index, and not the table.
-_VERDICTS = """
-    select count(*), count(*) filter (where verdict = 'pass'),
+_VERDICTS = f"""
+    select count(*), count(*) filter (where {PASSED}),
         count(*) filter (where verdict = 'error'), count(*) filter (where verdict = 'unchecked')
     from statewatch.entries where ending is not null and at >= %s
 """

@@ -40,8 +40,9 @@ class JudgedRun(NamedTuple):
 
 class Attempt(NamedTuple):
     task: str
-    passed: bool | None  # None when no policy applied
+    passed: bool | None  # None when it has no result: no policy applied, or it never ran
     model: str | None = None
     workflow: str | None = None
     cost_usd: float | None = None
     run: JudgedRun | None = None
+    errored: bool = False  # a benchmark recorded an error, or no score, so it counts as failed

@@ -7,6 +7,8 @@ from statewatch.core.documents import Document
 from statewatch.core.errors import BadInput
 from statewatch.reliability.figures import group_title
 
+_ROUNDING = 1e-12  # the report's figures have twelve decimals
+
 
 def parse_bars(texts: Iterable[str]) -> dict[int, float]:
     bars: dict[int, float] = {}
@@ -30,11 +32,21 @@ def missed_bars(report: Document, bars: Mapping[int, float]) -> list[str]:
         if not report["groups"]:
             missed.append(f"No attempt finished, so pass^{k} is not known.")
         for group in report["groups"]:
-            value, title = group["pass_hat_k"].get(str(k)), group_title(report, group)
-            if value is None:
-                missed.append(
-                    f"{title}: no task has {k} judged attempts, so pass^{k} is not known."
-                )
-            elif value < bar:
-                missed.append(f"{title}: pass^{k} is {value:.6g}, below {bar:g}.")
+            if reason := _why_missed(group, k, bar):
+                missed.append(f"{group_title(report, group)}: {reason}.")
     return missed
+
+
+def _why_missed(group: Document, k: int, bar: float) -> str | None:
+    """A task that pass^k leaves out counts as 0, so that leaving one out never helps."""
+    if str(k) not in group["pass_hat_k"]:
+        return f"no task has {k} judged attempts, so pass^{k} is not known"
+    tasks = group["tasks"] + group["tasks_without_result"]
+    short = group["tasks_left_out"][str(k)] + group["tasks_without_result"]
+    value = group["pass_hat_k"][str(k)] * (tasks - short) / tasks
+    if value >= bar - _ROUNDING:
+        return None
+    reason = f"pass^{k} is {value:.6g}, below {bar:g}"
+    if short:
+        reason += f", counting as 0 the {short:,} of {tasks:,} tasks with too few judged attempts"
+    return reason

@@ -1,5 +1,8 @@
 """The report's figures as words and table rows, the same in the terminal and on the page."""
 
+from collections.abc import Callable
+from typing import Any
+
 from statewatch.core.documents import Document
 from statewatch.reliability.attempts import SIGNATURES
 
@@ -29,29 +32,31 @@ def span(interval: tuple[float, float] | None) -> str:
     return f"{interval[0]:.3f}-{interval[1]:.3f}" if interval else "-"
 
 
-def headline_k(group: Document) -> str:
-    """The largest k that at least half of the tasks reach."""
-    return str([k for k, out in group["tasks_left_out"].items() if 2 * out <= group["tasks"]][-1])
+def common_ks(group: Document) -> list[str]:
+    """The ks that every task reaches. Only their figures can stand beside the group's pass@1."""
+    return [k for k, left_out in group["tasks_left_out"].items() if not left_out]
 
 
 def k_rows(group: Document) -> TableRows:
-    ks = list(group["pass_hat_k"])
+    """Each row is on one set of tasks, and gives their pass@1 if the sets differ."""
+    ks, common = list(group["pass_hat_k"]), common_ks(group)
     if len(ks) > 10:
-        ks = [k for k in ks if int(k) < 5 or k.rstrip("0") in ("1", "2", "5") or k == ks[-1]]
-    head = ["k", "pass@k", "pass^k unbiased", "95% interval", "pass^k plug-in", "all-k tasks"]
-    return [[*head, "share of pass@1", "tasks left out"]] + [
-        [
-            k,
-            f"{group['pass_at_k'][k]:.4f}",
-            f"{group['pass_hat_k'][k]:.4f}",
-            span(group["pass_hat_k_interval"][k]),
-            f"{group['pass_hat_k_plugin'][k]:.4f}",
-            f"{group['all_k'][k]:,}",
-            percent(group["all_k_share_of_pass_at_1"][k]),
-            f"{group['tasks_left_out'][k]:,}",
-        ]
-        for k in ks
-    ]
+        ends = (common[-1], ks[-1])
+        ks = [k for k in ks if int(k) < 5 or k.rstrip("0") in ("1", "2", "5") or k in ends]
+    columns: dict[str, tuple[str, Callable[[Any], str]]] = {
+        "their pass@1": ("pass_at_1_of_same_tasks", "{:.4f}".format),
+        "pass@k": ("pass_at_k", "{:.4f}".format),
+        "pass^k unbiased": ("pass_hat_k", "{:.4f}".format),
+        "95% interval": ("pass_hat_k_interval", span),
+        "pass^k plug-in": ("pass_hat_k_plugin", "{:.4f}".format),
+        "all-k tasks": ("all_k", "{:,}".format),
+        "share of pass@1": ("all_k_share_of_pass_at_1", percent),
+        "tasks left out": ("tasks_left_out", "{:,}".format),
+    }
+    if ks[-1] in common:
+        del columns["their pass@1"]
+    rows = [[k, *(show(group[key][k]) for key, show in columns.values())] for k in ks]
+    return [["k", *columns], *rows]
 
 
 def worst_rows(group: Document) -> TableRows:

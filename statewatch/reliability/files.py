@@ -6,9 +6,9 @@ import io
 import json
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from decimal import Decimal
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,9 @@ from typing import Any
 from statewatch.core.errors import BadInput
 
 Records = Iterator[tuple[int, dict[str, Any]]]  # each with its line, under plain field names
+FieldNames = tuple[str, ...]
+
+ZIP_MAGIC = b"PK\x03\x04"
 
 _HEADER_WITHIN = 100  # lines
 _DELIMITERS = ",;\t|"
@@ -26,23 +29,36 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _PACKED = {
-    b"PK\x03\x04": "a workbook or an archive; save the sheet as CSV",
+    ZIP_MAGIC: "a workbook or an archive; save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
     b"\x1f\x8b": "compressed; unpack it with gunzip",
 }
 _FILLER = re.compile(r"(?:[\s,\ufeff]+|(?:#|//).*)*")  # what may stand between JSON records
 
 
-class RecordFile:
-    """A user's file, or standard input for `-`. Its errors name the file and the line."""
+def input_name(path: Path) -> str:
+    return "standard input" if str(path) == "-" else str(path)
 
-    def __init__(self, path: Path) -> None:
-        self.name = "standard input" if str(path) == "-" else str(path)
+
+def read_input(path: Path) -> bytes:
+    """A user's file, or standard input for `-`."""
+    try:
+        return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"Cannot read {input_name(path)}: {error.strerror}.") from None
+
+
+class RecordFile:
+    """The records in what `read_input` gave. Its errors name the file and the line."""
+
+    def __init__(
+        self, path: Path, data: bytes, rename: Callable[[FieldNames], FieldNames] | None = None
+    ) -> None:
+        """`rename` has the last word on plain field names; a field renamed to "" is unused."""
+        self.name = input_name(path)
         self.delimiter: str | None = None  # known once CSV is being read
-        try:
-            data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-        except OSError as error:
-            raise BadInput(f"Cannot read {self.name}: {error.strerror}.") from None
+        self._rename = rename
+        self._known_names: dict[tuple[Any, ...], FieldNames] = {}  # by the keys as written
         self.text = self._decode(data).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
         if not self.text.strip():
             raise BadInput(f"{self.name} is empty.")
@@ -82,11 +98,14 @@ class RecordFile:
     def plain(self, line: int, record: dict[Any, Any]) -> dict[str, Any]:
         """The record under plain field names."""
         keys = tuple(record)
-        names = _field_names(keys)
-        if names == keys:
-            return record
-        self._refuse_twins(line, names)
-        return dict(zip(names, record.values(), strict=True))
+        if (names := self._known_names.get(keys)) is None:
+            names = self._known_names[keys] = self._field_names(keys)
+            self._refuse_twins(line, names)
+        return record if names == keys else dict(zip(names, record.values(), strict=True))
+
+    def _field_names(self, keys: Iterable[Any]) -> FieldNames:
+        names = tuple(map(plain_name, keys))
+        return self._rename(names) if self._rename else names
 
     def _json_values(self, loads: Callable[[str], Any]) -> Iterator[tuple[int, Any]]:
         """A value a line, until one is laid out otherwise; from there on the slower way."""
@@ -126,23 +145,22 @@ class RecordFile:
         """How many lines stand above the header, and its delimiter."""
         for above, line in enumerate(islice(io.StringIO(self.text), _HEADER_WITHIN)):
             for delimiter in _DELIMITERS:
-                if set(required) <= set(_field_names(tuple(line.split(delimiter)))):
+                if set(required) <= set(self._field_names(line.split(delimiter))):
                     return above, delimiter
         return None
 
-    def csv_records(self, required: Collection[str]) -> Records:
+    def csv_records(self, required: Collection[str], advice: str = "") -> Records:
         if not (found := self.find_header(required)):
             wanted = " and ".join(f"`{name}`" for name in required)
             first = self.text.strip().partition("\n")[0][:80]
-            raise BadInput(
-                f"{self.name} has no header row with the columns {wanted}; it begins {first!r}."
-            )
+            problem = f"has no header row with the columns {wanted}; it begins {first!r}"
+            raise BadInput(f"{self.name} {problem}. {advice}".rstrip())
         above, self.delimiter = found
         lines = islice(io.StringIO(self.text), above, None)
         csv.field_size_limit(1 << 30)  # other columns may hold whole transcripts
         rows = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
         header = next(rows)
-        names = _field_names(tuple(header))
+        names = self._field_names(header)
         self._refuse_twins(above + 1, names)
         end = above + rows.line_num
         for row in rows:
@@ -171,13 +189,12 @@ class RecordFile:
         if sum(line.count('"') for line in tail) % 2:
             raise self.error(first, "a quote opens here and is never closed.")
 
-    def _refuse_twins(self, line: int, names: tuple[str, ...]) -> None:
+    def _refuse_twins(self, line: int, names: FieldNames) -> None:
         for name in names:
             if name and names.count(name) > 1:
                 raise self.error(line, f"two fields are named `{name}`; rename one.")
 
 
-@lru_cache(maxsize=256)
-def _field_names(keys: tuple[Any, ...]) -> tuple[str, ...]:
+def plain_name(key: Any) -> str:
     """`Cost (USD)` is `cost_usd`."""
-    return tuple(re.sub(r"[\W_]+", "_", str(key).casefold()).strip("_") for key in keys)
+    return re.sub(r"[\W_]+", "_", str(key).casefold()).strip("_")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictUndefined
@@ -23,28 +24,32 @@ _UNSEEN = re.compile(
 
 @dataclass(frozen=True)
 class Curves:
-    """Coordinates for one group's chart."""
+    """Coordinates for one group's chart. It ends with the last k that every task reaches."""
 
     group: Document
 
+    @cached_property
+    def ks(self) -> list[str]:
+        return figures.common_ks(self.group)
+
     def x(self, k: str) -> float:
-        most = int(next(reversed(self.group["pass_hat_k"])))
+        most = int(self.ks[-1])
         return round(_LEFT + (_RIGHT - _LEFT) * ((int(k) - 1) / (most - 1) if most > 1 else 0.5), 1)
 
     def y(self, share: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * share, 1)
 
     def line(self, figure: str) -> str:
-        return " ".join(f"{self.x(k)},{self.y(value)}" for k, value in self.group[figure].items())
+        return " ".join(f"{self.x(k)},{self.y(self.group[figure][k])}" for k in self.ks)
 
     def band(self) -> str:
-        known = [(k, ends) for k, ends in self.group["pass_hat_k_interval"].items() if ends]
+        known = [(k, ends) for k in self.ks if (ends := self.group["pass_hat_k_interval"][k])]
         outline = [(k, high) for k, (_, high) in known] + [(k, low) for k, (low, _) in known[::-1]]
         return " ".join(f"{self.x(k)},{self.y(value)}" for k, value in outline)
 
     def ticks(self) -> list[str]:
         ticks: list[str] = []
-        for k in reversed(self.group["pass_hat_k"]):
+        for k in reversed(self.ks):
             if not ticks or k == "1" or min(self.x(ticks[-1]) - self.x(k), self.x(k) - _LEFT) > 36:
                 ticks.append(k)
         return ticks

@@ -4,7 +4,12 @@ from statewatch.ledger.format import label
 from statewatch.ledger.reading import Filter, SyncConnection
 from statewatch.reliability.attempts import Attempt, JudgedRun
 
-_PASSED = {"pass": True, "unchecked": None}  # `error` fails
+# Of an ended run. An agent that crashes or hangs at once breaks no rule, and must not pass by that.
+# Outside a rehearsal, `truncated` is a dialogue that was cut short, and its state decides.
+PASSED = """(
+    verdict = 'pass' and ending not in ('error', 'abandoned')
+    and not (ending = 'truncated' and rehearse is true)
+)"""
 
 
 def read_ledger(
@@ -15,15 +20,16 @@ def read_ledger(
     if model is not None:
         condition, params = f"{condition} and model = %s", [*params, label(model)]
     query = f"""
-        select task, model, workflow, cost_usd::float8, run, verdict, ending, silent,
+        select task, model, workflow, cost_usd::float8, {PASSED}, run, verdict, ending, silent,
             last_call_failed, records > 0, kinds, broken
         from statewatch.entries where task is not null and ending is not null and {condition}
         order by at desc, seq desc limit %s
     """
     attempts = []
-    for task, model, workflow, cost, *facts, kinds, rules in connection.execute(
+    for task, model, workflow, cost, passed, *facts, kinds, rules in connection.execute(
         query, [*params, newest], binary=True
     ):
         run = JudgedRun._make([*facts, kinds or (), rules or ()])
-        attempts.append(Attempt(task, _PASSED.get(run.verdict, False), model, workflow, cost, run))
+        result = None if run.verdict == "unchecked" else passed
+        attempts.append(Attempt(task, result, model, workflow, cost, run))
     return attempts[::-1]

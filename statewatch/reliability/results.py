@@ -1,9 +1,11 @@
-"""Attempts from a file with `task` and `passed`, and optionally `model`, `workflow`, `cost_usd`."""
+"""Attempts from a file: records with `task` and `passed`, or a benchmark's own results."""
 
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,9 @@ import orjson
 
 from statewatch.core.errors import BadInput
 from statewatch.reliability.attempts import Attempt
-from statewatch.reliability.files import RecordFile
+from statewatch.reliability.columns import Columns
+from statewatch.reliability.files import ZIP_MAGIC, RecordFile, Records, input_name, read_input
+from statewatch.reliability.formats import inspect_logs, tau_results
 
 # Spreadsheets write TRUE and FALSE in their own language.
 _YES = "true t yes y 1 1.0 1,0 1.00 1,00 pass passed wahr ja vrai oui verdadero vero waar"
@@ -28,10 +32,52 @@ _PLAIN_AMOUNT = re.compile(r"0\.\d+|\d{1,9}\.(?:\d\d?|\d{4,})")  # no thousands 
 _LARGEST_COST = 1e15
 
 
-def read_results(path: Path) -> list[Attempt]:
-    file = RecordFile(path)
-    required = ("task", "passed")
-    records = file.json_records(orjson.loads) if file.is_json else file.csv_records(required)
+def read_results(
+    path: Path, mappings: Sequence[str] = (), scorers: Sequence[str] = ()
+) -> list[Attempt]:
+    """`mappings` are the values of --column, and `scorers` those of --scorer."""
+    name, columns, data = input_name(path), Columns(mappings), read_input(path)
+    if data.startswith(ZIP_MAGIC) and (log := _unpack(name, data)):
+        attempts = inspect_logs.read(name, log, scorers)
+    else:
+        file = RecordFile(path, data, columns.rename)
+        del data  # as large as the text, which is all that is needed from here on
+        attempts = _read_text(file, columns, scorers)
+    if not attempts:
+        raise BadInput(f"{name} holds no attempts.")
+    columns.refuse_unused(name)
+    return attempts
+
+
+def _unpack(name: str, data: bytes) -> dict[str, Any] | None:
+    from statewatch.reliability.formats import inspect_archive  # only archives need Zstandard
+
+    return inspect_archive.unpack(name, data)
+
+
+def _read_text(file: RecordFile, columns: Columns, scorers: Sequence[str]) -> list[Attempt]:
+    """The first record tells the format."""
+    if file.is_json:
+        records = file.json_records(orjson.loads)
+    else:
+        records = file.csv_records(("task", "passed"), columns.advice)
+    if not (first := next(records, None)):
+        return []
+    records = chain([first], records)
+    # A record with `passed` is a plain one, whatever else it holds.
+    telling = first[1] if file.is_json and "passed" not in first[1] else {}
+    if inspect_logs.is_log(telling):
+        return [one for _, log in records for one in inspect_logs.read(file.name, log, scorers)]
+    if scorers:
+        raise BadInput(f"--scorer is for Inspect's logs, and {file.name} is not one.")
+    if tau_results.is_tau2(telling):
+        return [one for _, run in records for one in tau_results.read_tau2(file.name, run)]
+    if tau_results.is_tau(telling):
+        return tau_results.read_tau(file.name, records)
+    return _read_records(file, records, columns.advice)
+
+
+def _read_records(file: RecordFile, records: Records, advice: str) -> list[Attempt]:
     names, attempts = _Names(), []
     written_costs: dict[str, int] = {}  # with the line of each, to be read once all are known
     marks: set[str] = set()  # the decimal marks that were seen
@@ -42,12 +88,12 @@ def read_results(path: Path) -> list[Attempt]:
         except TypeError:
             raise file.error(line, "`task`, `model` and `workflow` must be text.") from None
         if task is None:
-            raise file.error(line, "`task` is missing or empty.")
+            raise file.error(line, f"`task` is missing or empty. {advice}")
         passed = get("passed")
         if not isinstance(passed, bool):
             passed = _PASSED.get(str(passed).strip().lower())
             if passed is None:
-                raise file.error(line, _unreadable_passed(get("passed")))
+                raise file.error(line, f"{_unreadable_passed(get('passed'))} {advice}")
         cost: Any = get("cost_usd")
         if isinstance(cost, str) and _PLAIN_AMOUNT.fullmatch(cost):
             cost = float(cost)
@@ -57,12 +103,11 @@ def read_results(path: Path) -> list[Attempt]:
         elif cost is not None:
             cost = _amount(file, line, cost)
         attempts.append(Attempt(task, passed, model, workflow, cost))
-    if not attempts:
-        raise BadInput(f"{file.name} holds no attempts.")
     costs = _read_costs(file, written_costs, marks)
-    for at, (task, passed, model, workflow, cost, _) in enumerate(attempts if costs else ()):
+    for at, attempt in enumerate(attempts if costs else ()):
+        cost = attempt.cost_usd
         if isinstance(cost, str):
-            attempts[at] = Attempt(task, passed, model, workflow, costs[cost])
+            attempts[at] = attempt._replace(cost_usd=costs[cost])
     return attempts
 
 

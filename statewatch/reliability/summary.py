@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
@@ -28,7 +29,7 @@ METHOD = {
     "C(c,k)/C(n,k), which tau-bench uses.",
     "pass_hat_k_plugin": "Plug-in pass^k is (c/n)^k, which ThinkingBox uses. It is never lower.",
     "all_k": "All-k counts the tasks whose first k attempts all passed. Its share of pass@1 is "
-    "that fraction of the tasks, divided by their pass@1.",
+    "that fraction of the tasks, divided by their pass@1 over those same k attempts.",
     "task_interval": "A task's interval is two-sided 95% Clopper-Pearson. It assumes that the "
     "task's attempts are independent and have the same chance to pass.",
     "interval": "A 95% interval across tasks treats them as a sample of tasks like them. It "
@@ -62,6 +63,7 @@ def _group(members: Sequence[Attempt], wanted_ks: Collection[int]) -> Document:
     for attempt in attempts:
         by_task[attempt.task].append(attempt)
     tasks = _tasks(by_task)
+    without_result = {attempt.task for attempt in members if attempt.passed is None}
     passed = sum(task["passed"] for task in tasks)
     always = sum(task["passed"] == task["attempts"] for task in tasks)
     never = sum(task["passed"] == 0 for task in tasks)
@@ -72,6 +74,7 @@ def _group(members: Sequence[Attempt], wanted_ks: Collection[int]) -> Document:
         "runs": len(attempts),
         "passed": passed,
         "unchecked": len(members) - len(attempts),
+        "tasks_without_result": len(without_result - by_task.keys()),
         **_curves(tasks, wanted_ks),
         "always": always,
         "sometimes": len(tasks) - always - never,
@@ -108,8 +111,7 @@ def _curves(tasks: Sequence[Document], wanted_ks: Collection[int]) -> Document:
     ks = sorted(k for k in {*range(EVERY_K_UP_TO), *round_ks, most, *wanted_ks} if 0 < k <= most)
     counts = [(task["attempts"], task["passed"]) for task in tasks]
     estimates = {str(one.k): one for one in estimators.estimate(counts, ks)} if tasks else {}
-    streaks = Counter([*task["outcomes"], False].index(False) for task in tasks)
-    all_k = {str(k): sum(count for streak, count in streaks.items() if streak >= k) for k in ks}
+    all_k, passes = _first_attempts(tasks, ks)
     figures = ("pass_at_k", "pass_hat_k", "pass_hat_k_plugin")
     return {
         "pass_at_1": estimates["1"].pass_at_1 if tasks else None,
@@ -117,12 +119,28 @@ def _curves(tasks: Sequence[Document], wanted_ks: Collection[int]) -> Document:
             name: {k: getattr(one, name) for k, one in estimates.items()}
             for name in (*figures, "pass_at_k_interval", "pass_hat_k_interval")
         },
-        "all_k": all_k,
-        "all_k_share_of_pass_at_1": {
-            k: _ratio(all_k[k] / one.tasks, one.pass_at_1) for k, one in estimates.items()
-        },
+        "pass_at_1_of_same_tasks": {k: one.pass_at_1 for k, one in estimates.items()},
+        "all_k": {str(k): all_k[k] for k in ks},
+        "all_k_share_of_pass_at_1": {str(k): _ratio(k * all_k[k], passes[k]) for k in ks},
         "tasks_left_out": {k: len(tasks) - one.tasks for k, one in estimates.items()},
     }
+
+
+def _first_attempts(
+    tasks: Sequence[Document], ks: Sequence[int]
+) -> tuple[Counter[int], Counter[int]]:
+    """By k, of each task's first k attempts: the tasks that passed all, and the passes in all."""
+    all_k: Counter[int] = Counter()
+    passes: Counter[int] = Counter()
+    for outcomes, alike in Counter(tuple(task["outcomes"]) for task in tasks).items():
+        passed_by = list(accumulate(outcomes, initial=0))
+        for k in ks:
+            if k > len(outcomes):
+                break
+            passes[k] += alike * passed_by[k]
+            if passed_by[k] == k:
+                all_k[k] += alike
+    return all_k, passes
 
 
 def _failures(attempts: Sequence[Attempt]) -> Document:
@@ -156,18 +174,32 @@ def _notes(
 ) -> list[str]:
     """What a reader should know before trusting the figures."""
     notes = []
-    if unchecked := len(members) - len(attempts):
-        notes.append(f"Left out: {counted(unchecked, 'unchecked run')}; no policy applied.")
+    left_out = len(members) - len(attempts)
+    if left_out and members[0].run:
+        notes.append(f"Left out: {counted(left_out, 'unchecked run')}; no policy applied.")
+    elif left_out:
+        notes.append(
+            f"Left out: {counted(left_out, 'attempt')} without a result (not run, or void)."
+        )
+    if errored := sum(attempt.errored for attempt in attempts):
+        notes.append(f"Counted as failed: {counted(errored, 'attempt')} with an error or no score.")
     if len(sizes := {task["attempts"] for task in tasks}) > 1:
         notes.append(
             f"Tasks have {min(sizes):,} to {max(sizes):,} attempts. Those with fewer than k are "
-            "left out of that k, so pass^k can rise with k."
+            f"left out of that k, so each row past k = {min(sizes):,} has a pass@1 of its own."
         )
     if 0 < priced < len(attempts):
         unpriced = counted(len(attempts) - priced, "attempt")
         notes.append(f"No cost is known for {unpriced}, so the cost figures are lower bounds.")
-    if cut := sum(1 for one in attempts if one.run and one.passed and one.run.ending in UNFINISHED):
-        notes.append(f"Counted as passed: {counted(cut, 'unfinished run')} with a right state.")
+    unfinished = Counter(
+        one.passed
+        for one in attempts
+        if one.run and one.run.verdict == "pass" and one.run.ending in UNFINISHED
+    )
+    if failed := unfinished[False]:
+        notes.append(f"Counted as failed: {counted(failed, 'unfinished run')} that broke no rule.")
+    if passed := unfinished[True]:
+        notes.append(f"Counted as passed: {counted(passed, 'unfinished run')} with a right state.")
     for name in ("model", "workflow"):
         mixed = len(set(map(attrgetter(name), attempts))) > 1
         if mixed and len(set(map(attrgetter(name, "task"), attempts))) > len(tasks):

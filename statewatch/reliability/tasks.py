@@ -7,7 +7,7 @@ from typing import Any
 
 from statewatch.core import jsontext, yamlfile
 from statewatch.core.errors import BadInput
-from statewatch.reliability.files import RecordFile, Records
+from statewatch.reliability.files import RecordFile, Records, read_input
 
 _SHAPES: dict[str, type] = {"params": dict, "expect": list, "ignore": list}
 _KEYS = ("task", "workflow", "model", "mode", "commit", *_SHAPES)
@@ -24,7 +24,7 @@ class Task:
 
 def read_tasks(path: Path, workflow: str | None, model: str | None) -> list[Task]:
     """`workflow` and `model` serve the tasks that name none."""
-    file = RecordFile(path)
+    file = RecordFile(path, read_input(path))
     tasks: dict[str, Task] = {}
     for line, entry in _entries(file, path):
         task = _task(file, line, entry, {"workflow": workflow, "model": model})

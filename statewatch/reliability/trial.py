@@ -17,6 +17,7 @@ from statewatch.core import jsontext
 from statewatch.core.documents import Document
 from statewatch.core.errors import BadInput, StatewatchError
 from statewatch.reliability.attempts import UNFINISHED, Attempt, JudgedRun
+from statewatch.reliability.columns import FIELDS
 from statewatch.reliability.command import run_command
 from statewatch.reliability.summary import counted
 from statewatch.reliability.tasks import Task
@@ -26,6 +27,8 @@ _SECONDS_FOR_CALLS = 10  # that the command left in flight
 _TROUBLES = {
     "crashed": "the command failed",
     "timed out": "the command reached its time limit",
+    "failed late": "the command ended its run and then failed. That fails here, but the ledger "
+    "holds the ending that the command gave",
     "unused": "no call or commit named the run, so either the agent did nothing or it does not "
     "pass STATEWATCH_RUN on",
 }
@@ -68,7 +71,8 @@ class Trial:
                     return
                 self.attempts.append(attempt)
                 if results and attempt.run:
-                    line = attempt._asdict() | {"run": attempt.run.id, "attempt": number}
+                    line = {name: getattr(attempt, name) for name in FIELDS}
+                    line |= {"run": attempt.run.id, "attempt": number}
                     results.write(jsontext.dumps(line) + b"\n")
                 self.display.attempted(failed=sum(not each.passed for each in self.attempts))
 
@@ -103,7 +107,9 @@ class Trial:
             judged = run.finish(ending)
             if status is None and self.interrupted:
                 return None
-            if status != 0:
+            if status != 0 and judged["ending"] not in UNFINISHED:
+                self._warn("failed late", task, output)
+            elif status != 0:
                 self._warn("crashed" if status else "timed out", task, output)
             elif not (judged["calls"] or judged["decisions"] or judged["changes"]):
                 self._warn("unused", task, output)
@@ -182,7 +188,7 @@ def _as_attempt(task: Task, run: Document, *, finished: bool) -> Attempt:
         kinds=sorted({finding["kind"] for finding in findings}),
         rules=sorted({f"{finding['policy']}/{finding['rule']}" for finding in findings}),
     )
-    # An agent that crashes at once breaks no rule, and must not clear a release bar by that.
-    passed = finished and run["verdict"] == "pass"
+    # As `recorded.PASSED` has it for a rehearsal, so that a later report agrees.
+    passed = judged.verdict == "pass" and judged.ending not in UNFINISHED
     cost = None if run["cost_usd"] is None else float(run["cost_usd"])
     return Attempt(task.name, passed, run["model"], run["workflow"], cost, judged)

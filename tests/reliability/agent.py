@@ -27,9 +27,14 @@ if action == "mail":
         with run.call("send_mail", uses_database=False):
             (folder / "mail").touch()
         run.finish(cost_usd=0.25)
+if action in ("give up", "finish and crash"):
+    from statewatch import Client
+
+    with Client().join(given["STATEWATCH_RUN"]) as run:
+        run.finish("truncated" if action == "give up" else "completed")
 if action == "hang":
     child = subprocess.Popen(["sleep", "120"])
     (folder / "child").write_text(str(child.pid))
     time.sleep(120)
-if action == "crash":
+if action in ("crash", "finish and crash"):
     sys.exit("no API key")

@@ -62,6 +62,20 @@ def test_tasks_with_too_few_attempts_are_left_out_of_that_k():
     assert [task["task"] for task in group["worst"]] == ["c", "b"]
 
 
+@settings(max_examples=60, derandomize=True)
+@given(st.lists(st.text("01", min_size=1, max_size=7), min_size=1, max_size=6))
+def test_figures_at_one_k_are_in_order_and_no_share_passes_100_percent(tasks):
+    group = group_of(attempts(**{f"task {at}": marks for at, marks in enumerate(tasks)}))
+    for k, pass_at_1 in group["pass_at_1_of_same_tasks"].items():
+        assert 0 <= group["pass_hat_k"][k] <= pass_at_1 <= group["pass_at_k"][k] <= 1
+        assert 0 <= (group["all_k_share_of_pass_at_1"][k] or 0) <= 1
+
+
+def test_all_k_is_a_share_of_the_passes_among_the_same_attempts():
+    shares = group_of(attempts(a="1100", b="1000"))["all_k_share_of_pass_at_1"]
+    assert shares == pytest.approx({"1": 1, "2": 2 / 3, "3": 0, "4": 0})
+
+
 def test_a_long_campaign_keeps_round_wanted_and_largest_ks():
     group = group_of(attempts(a="1" * 1234), ks=[777, 5000])
     assert list(group["pass_hat_k"])[98:] == ["99", "100", "200", "500", "777", "1000", "1234"]

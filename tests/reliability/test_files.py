@@ -32,6 +32,9 @@ SAME = {
     'Yes,cafe\u0301 ,m,$0.50,\nno,7,m,"$1,234.25"\n1,7',
     "joined.csv": CSV.replace("\n7,true", "\ntask,passed,model,cost_usd\n7,true"),
     "notes.csv": CSV.replace("cost_usd", "cost_usd,note").replace(",,\n", ',,,"two\nlines"\n'),
+    "sheet.csv": "Task ID;Passed;Model;Cost USD\ncafé;Yes;m;0,5\n7;No;m;1234,25\n7;Yes",
+    "ids.jsonl": LINES.replace('"task"', '"taskId"'),
+    "both.csv": "task_id," + CSV.replace("\n", "\n1,", 3),
     "plain.jsonl": LINES,
     "bom.jsonl": "\ufeff\n" + LINES.replace("\n", "\r\n\r\n"),
     "misnamed.csv": LINES,
@@ -40,15 +43,6 @@ SAME = {
     "indented.json": json.dumps(RECORDS, indent=2),
     "jq.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
 }
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(name, content):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -96,13 +90,42 @@ def test_the_other_amounts_tell_a_decimal_mark_from_a_thousands_mark(
         ('{"task": ["a"], "passed": true}', "must be text"),
         ('{"task": "a", "passed": true, "cost_usd": true}', "`cost_usd` is 'True'"),
         ('{"task": "a", "passed": true}\n3', ":2: expected an object"),
-        (b"PK\x03\x04...", "save the sheet as CSV"),
+        (b"PK\x03\x04...", "damaged or cut off"),
         (b"\x89PNG\r\n\0\0\0", "is not text"),
     ],
 )
 def test_what_cannot_be_read_is_named(write, content, message):
     with pytest.raises(BadInput) as raised:
         read_results(write("results", content))
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Run 3\nCase #;Task;Passed;Final verdict;LLM\na;Refund it;yes;fail;m",
+        '{"case": "a", "task": "Refund it", "passed": true, "final_verdict": false, "llm": "m"}',
+    ],
+)
+def test_mapped_columns_replace_those_with_the_fields_names(write, content):
+    mappings = ["task=Case #", "Passed = Final verdict", "model=llm"]
+    assert read_results(write("results", content), mappings) == [Attempt("a", False, "m")]
+
+
+@pytest.mark.parametrize(
+    ("mappings", "message"),
+    [
+        (["passed"], "Write FIELD=NAME"),
+        (["ok=passed"], "the fields are task, passed"),
+        (["model=llm", "workflow=llm"], "repeats"),
+        (["passed=outcome"], "--column takes `passed` from `outcome`"),
+        (["passed=score"], ":2: `passed` is '0.5'"),
+        (["model=lmm"], "has no column `lmm`"),
+    ],
+)
+def test_a_mapping_that_does_not_fit_is_named(write, mappings, message):
+    with pytest.raises(BadInput) as raised:
+        read_results(write("results.csv", "task,passed,llm,score\na,1,m,0.5"), mappings)
     assert message in str(raised.value)
 
 

@@ -7,8 +7,10 @@ import pytest
 from benchmarks.corpus import read_corpus
 from benchmarks.player import Options, replay
 from statewatch.core.errors import BadInput
+from statewatch.reliability.attempts import Attempt
 from statewatch.reliability.bars import missed_bars, parse_bars
-from statewatch.reliability.figures import percent
+from statewatch.reliability.figures import k_rows, percent
+from statewatch.reliability.page import report_page
 from statewatch.reliability.results import read_results
 from statewatch.reliability.summary import summarize
 from tests.ledger.recording import WRONG, Recorder, end, new_call, new_run
@@ -65,6 +67,46 @@ def test_a_bar_is_cleared_by_its_own_value_and_never_by_too_few_attempts(results
     assert missed_bars(report, parse_bars(["4=0.5", "1 = 75%"])) == []
     assert len(missed_bars(report, parse_bars(["5=0"]))) == 2
     assert missed_bars(summarize([]), {1: 0})
+
+
+def records(marks_by_task):
+    results = {"1": True, "0": False, "-": None}
+    return [
+        Attempt(f"task {at}", results[mark])
+        for at, marks in enumerate(marks_by_task)
+        for mark in marks
+    ]
+
+
+@pytest.mark.parametrize("others", ["0000", "1111", "1111-", "-----"])
+def test_tasks_with_too_few_attempts_count_as_0_against_a_bar(others):
+    report = summarize(records(["11111"] + [others] * 9))
+    assert missed_bars(report, {5: 0.9}) == [
+        "All runs: pass^5 is 0.1, below 0.9, counting as 0 the 9 of 10 tasks with too few judged "
+        "attempts."
+    ]
+    assert missed_bars(report, {5: 0.1}) == []
+
+
+def test_figures_side_by_side_are_on_the_same_tasks():
+    report = summarize(records(["1" * 24, "00"]))
+    page = report_page(report)
+    stats = re.findall(r'"label">(pass.*?)</span><strong[^>]*>(.*?)<', page)
+    assert stats == [("pass@1", "50%"), ("pass@2", "50%"), ("pass^2", "50%")]
+    assert [len(line.split()) for line in re.findall(r'points="(.*?)"', page)] == [4, 2, 2, 2]
+    head, first, *_, last = k_rows(report["groups"][0])
+    assert head[:4] == ["k", "their pass@1", "pass@k", "pass^k unbiased"]
+    assert first[:4] == ["1", "0.5000", "0.5000", "0.5000"]
+    assert last[:4] == ["24", "1.0000", "1.0000", "1.0000"]
+
+
+def test_columns_are_mapped_and_a_missed_bar_counts_every_task():
+    rows = ["Case;Outcome", *["good;pass"] * 5, *(f"bad {n % 9};fail" for n in range(36))]
+    flags = ("--column", "task=Case", "--column", "passed=Outcome", "--min-pass-hat", "5=0.9")
+    result = statewatch("report", "-", *flags, input="\n".join(rows))
+    assert result.returncode == 1
+    assert "pass^5 is 0.1, below 0.9" in result.stderr
+    assert re.search(r"^5 +1\.0000 +1\.0000 +1\.0000 +- +1\.0000 +1 +100% +9$", result.stdout, re.M)
 
 
 @pytest.mark.parametrize("text", ["4", "0=0.5", "4=90", "4=nan", "k=1", "4=-1"])
@@ -126,6 +168,28 @@ def test_from_the_ledger(make_app):
         "cut": "unfinished",
         "unjudged": "not_judged",
     }
+
+
+def test_a_run_that_broke_no_rule_fails_if_its_agent_crashed_or_hung(make_app):
+    store = Recorder(make_app())
+    store.start()
+    endings = ("completed", "handoff", "idle", "truncated", "error", "abandoned")
+    for ending in endings:
+        for task in ("real", "rehearsed"):
+            run = new_run(task=task, rehearse=task == "rehearsed")
+            store.open_run(run)
+            store.note_end(end(run, ending=ending))
+    store.stop()
+
+    [group] = groups("--ledger", store.app.ledger_url)
+    assert {task["task"]: task["outcomes"] for task in group["per_task"]} == {
+        "real": [True, True, True, True, False, False],
+        "rehearsed": [True, True, True, False, False, False],
+    }
+    assert group["notes"] == [
+        "Counted as failed: 5 unfinished runs that broke no rule.",
+        "Counted as passed: 1 unfinished run with a right state.",
+    ]
 
 
 def test_the_replayed_airline_runs_give_the_benchmarks_figures(corpus):

@@ -79,6 +79,12 @@ def test_a_crash_or_a_hang_fails_whatever_the_state(arguments, tmp_path):
     assert json.loads(hung.stdout)["notes"] == ["In 1 attempt the command reached its time limit."]
 
 
+def test_an_agent_that_ends_its_own_run_must_still_finish(arguments):
+    result = statewatch(*arguments(["give up", "finish and crash"], "-k", 2, expect=[]))
+    assert only_group(result.stdout)["passed"] == 0
+    assert "ended its run and then failed" in json.loads(result.stdout)["notes"][-1]
+
+
 def test_ctrl_c_keeps_the_finished_attempts_and_stops_the_agent(arguments, tmp_path):
     command = [sys.executable, "-m", "statewatch", *arguments(["add 1", "add 2", "hang"])]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trial:

@@ -1,0 +1,1 @@
+"""The result files that benchmarks write, read as attempts."""
