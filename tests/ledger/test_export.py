@@ -83,7 +83,7 @@ def test_an_export_verifies_offline_however_it_was_saved(filled, export, verify,
 
 
 def test_format_1_can_still_be_verified_and_read(command):
-    folder = Path(__file__).parent / "format-1"
+    folder = Path(__file__).parents[1] / "released/format-1"
     result = command(
         "audit", "verify", folder / "export.jsonl", "--public-key", folder / "signing.pub"
     )

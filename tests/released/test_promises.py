@@ -1,0 +1,167 @@
+"""The two promises: what the release stored opens whole, and its names keep working.
+
+Everything in the release's folder was written by, or passed with, the release itself. When a test
+here fails, it is the product that has to change.
+"""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.released import surface
+from tests.released.shop import (
+    RELEASE,
+    ROLE,
+    ask_ledger,
+    change_address,
+    console,
+    dump,
+    empty_database,
+    open_return,
+    output,
+    refund,
+    serving,
+)
+from tests.support.application import PASSWORD
+from tests.support.sidecar import eventually
+
+PUBLIC_KEY = ("--public-key", RELEASE / "signing.pub")
+
+
+def stored(name):
+    return json.loads((RELEASE / name).read_text())
+
+
+def entries(export):
+    return [json.loads(line) for line in export.splitlines()]
+
+
+def within(then, now):
+    """`now` without the keys that `then` lacks: a document may gain keys, and nothing else."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return {key: within(then[key], now[key]) for key in then if key in now}
+    if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
+        return list(map(within, then, now))
+    return now
+
+
+@pytest.fixture(scope="module")
+def fresh(cluster):
+    """The shop as the present `init` sets it up. That also makes the roles that the dump names."""
+    app = empty_database(cluster)
+    app.sql((RELEASE / "schema.sql").read_text())
+    app.install()
+    yield app
+    app.drop()
+
+
+def restore_and_upgrade(cluster):
+    app = empty_database(cluster)
+    psql = [cluster.programs / "psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", app.superuser_url]
+    subprocess.run([*psql, "--quiet", "--file", RELEASE / "ledger.sql"], check=True)
+    passwords = {"STATEWATCH_ROLE_PASSWORD": PASSWORD, "STATEWATCH_LEDGER_PASSWORD": PASSWORD}
+    output("init", "--database", app.owner_url, "--role", ROLE, env=passwords)
+    return app
+
+
+@pytest.fixture(scope="module")
+def upgraded(cluster, fresh):
+    """The release's database after `init`. No sidecar has touched it."""
+    app = restore_and_upgrade(cluster)
+    yield app
+    app.drop()
+
+
+@pytest.fixture(scope="module")
+def sidecar(cluster, fresh, tmp_path_factory):
+    """The present sidecar, on another such database."""
+    app = restore_and_upgrade(cluster)
+    with serving(app, tmp_path_factory.mktemp("shop")) as started:
+        yield started
+    app.drop()
+
+
+@pytest.mark.by_version
+def test_an_upgrade_gives_the_same_schema_as_a_new_install(upgraded, fresh):
+    """This fails when a released migration is edited."""
+    upgraded_lines, fresh_lines = (dump(a, "--schema-only").split("\n") for a in (upgraded, fresh))
+    assert upgraded_lines == fresh_lines
+
+
+@pytest.mark.by_version
+def test_the_upgraded_ledger_verifies_and_holds_the_same_entries(upgraded):
+    then = entries((RELEASE / "export.jsonl").read_text())
+    now = entries(output("audit", "export", "--ledger", upgraded.ledger_url))
+    assert within(then, now) == then
+    checkpoint = f"{then[-1]['seq']}:{then[-1]['hash']}"
+    report = ask_ledger(upgraded, "audit", "verify", *PUBLIC_KEY, "--checkpoint", checkpoint)
+    assert (report["ok"], report["entries"]) == (True, len(then))
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [("runs.json", ("runs", "list")), ("approvals.json", ("approvals", "list", "--all"))],
+)
+def test_it_reads_as_it_did(upgraded, name, command):
+    assert within(stored(name), ask_ledger(upgraded, *command)) == stored(name)
+
+
+def test_the_export_verifies_without_a_database():
+    export = RELEASE / "export.jsonl"
+    report = json.loads(output("audit", "verify", export, *PUBLIC_KEY, "--json"))
+    assert (report["ok"], report["entries"]) == (True, len(entries(export.read_text())))
+
+
+def test_the_policy_checks_and_its_cases_pass(upgraded):
+    output("policy", "check", RELEASE / "policy.yaml", "--database", upgraded.owner_url)
+    assert "7 passed, 0 failed" in output("policy", "test", RELEASE)
+
+
+def test_the_run_of_the_dead_sidecar_is_judged_with_its_last_commit(sidecar):
+    eventually(lambda: sidecar.get("orphan").get("ending"))
+    run = sidecar.get("orphan")
+    assert (run["ending"], run["verdict"]) == ("abandoned", "pass")
+    assert {change["table"] for change in run["changes"]} == {"orders", "stock", "refunds"}
+
+
+def test_its_approvals_still_hold(sidecar):
+    asked = {request["run"]: request["id"] for request in stored("approvals.json")}
+
+    def retry(name, order):
+        run = open_return(sidecar, f"{name}-again", order)
+        refusal = refund(sidecar, run, order, 600)
+        sidecar.finish(run)
+        return refusal
+
+    sidecar.app.sql("update orders set status = 'paid'; delete from refunds where amount = 600")
+    assert asked["pending"] in retry("pending", 11)
+    assert retry("approved", 12) is None
+    assert "denied" in retry("denied", 13)
+    for name, order in (("used", 14), ("expired", 15)):
+        refusal = retry(name, order)
+        assert "held for approval" in refusal and asked[name] not in refusal
+
+
+def test_new_runs_join_its_chain_with_the_same_digest_and_redacted_values(sidecar):
+    [then] = (run for run in stored("runs.json") if run["id"] == "redacted")
+    now = change_address(sidecar, "redacted-again", 2)
+    assert now["verdict"] == "pass"
+    assert (now["params"], now["policy_digest"]) == (then["params"], then["policy_digest"])
+    assert now["changes"][0]["after"]["email"] == then["changes"][0]["after"]["email"]
+    eventually(lambda: ask_ledger(sidecar.app, "runs", "show", now["id"])["ending"])
+    assert ask_ledger(sidecar.app, "audit", "verify", *PUBLIC_KEY)["ok"]
+
+
+@pytest.fixture(scope="module")
+def present_names(sidecar, tmp_path_factory):
+    change_address(sidecar, "for-the-metrics", 3)
+    with console(sidecar.app) as browser:
+        return surface.find_all(sidecar, browser, tmp_path_factory.mktemp("surface"))
+
+
+@pytest.mark.parametrize("kind", stored("surface.json"))
+def test_every_released_name_is_still_there(present_names, kind):
+    released = stored("surface.json")[kind]
+    assert released
+    assert [name for name in released if name not in present_names[kind]] == []
