@@ -15,14 +15,13 @@ python=.tools/pythons/python3.12 # postgres-mcp needs it
 "$python" -m venv --without-pip "$target/postgres-mcp"
 
 install() {
-  .venv/bin/python -m pip --quiet --disable-pip-version-check \
-    --python "$target/$1/bin/python" install --no-compile "${@:2}"
+  .venv/bin/uv pip install --quiet --python "$target/$1/bin/python" "${@:2}"
 }
 install agents mcp==1.30.0 openai-agents==0.28.0 'pydantic-ai-slim[mcp]==2.82.0' \
   langchain-mcp-adapters==0.3.2 langchain==1.7.1 orjson==3.13.0
 # postgres-mcp pins a pglast that is not to be had everywhere; any 7.x serves.
 install postgres-mcp --no-deps postgres-mcp==0.3.0
-install postgres-mcp --no-warn-conflicts mcp==1.30.0 pglast==7.25 'psycopg[binary,pool]==3.3.11' \
+install postgres-mcp mcp==1.30.0 pglast==7.25 'psycopg[binary,pool]==3.3.11' \
   attrs==26.1.0 humanize==4.17.0 instructor==1.18.0
 
 if ! command -v npm >/dev/null; then
