@@ -35,10 +35,20 @@ class Refused(errors.StatewatchError):
 class Client:
     """`url` and `token` default to STATEWATCH_URL and STATEWATCH_HTTP_TOKEN.
 
+    `ca_file`, or STATEWATCH_CA_FILE, holds the PEM certificates that an https:// sidecar is checked
+    against instead of the system's.
+
     `timeout` must outlast the sidecar's `limits.turn_seconds`, which a call may spend waiting.
     """
 
-    def __init__(self, url: str | None = None, *, token: str | None = None, timeout: float = 120):
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        timeout: float = 120,
+        ca_file: str | os.PathLike[str] | None = None,
+    ):
         self.url = (url or os.environ.get("STATEWATCH_URL") or "http://127.0.0.1:8400").rstrip("/")
         if not self.url.startswith(("http://", "https://")):
             raise errors.BadInput("The sidecar's URL must begin with http:// or https://.")
@@ -48,9 +58,10 @@ class Client:
                 "The token must be printable ASCII, since it travels in a header."
             )
         self._credentials = {"Statewatch-Token": token} if token else {}
+        self.ca_file = ca_file or os.environ.get("STATEWATCH_CA_FILE") or None
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if self.url.startswith("https"):
-            tls.load_default_certs()
+            _trust(tls, self.ca_file)
         # The sidecar is next door, so proxy variables do not apply to it.
         self._options: Document = {"timeout": timeout, "verify": tls, "trust_env": False}
         self._options["limits"] = httpx.Limits(max_connections=None)
@@ -332,6 +343,28 @@ def _read(response: httpx.Response) -> Document:
     raise error
 
 
+def _trust(tls: ssl.SSLContext, ca_file: str | os.PathLike[str] | None) -> None:
+    if ca_file is None:
+        tls.load_default_certs()
+        return
+    try:
+        tls.load_verify_locations(ca_file)
+    except OSError as error:
+        raise errors.BadInput(
+            f"Cannot read PEM certificates from the CA file {ca_file}: {error.strerror}."
+        ) from None
+
+
+def _advice(url: httpx.URL, error: httpx.TransportError) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "Its certificate must name that host, and its issuer be in STATEWATCH_CA_FILE."
+    if "WRONG_VERSION_NUMBER" in str(error):
+        return "It has no TLS: use http://, or give it `http_tls_cert`."
+    if url.scheme == "http" and isinstance(error, httpx.ReadError | httpx.RemoteProtocolError):
+        return "Is `statewatch serve` running there? If it has TLS, use https://."
+    return "Is `statewatch serve` running there?"
+
+
 @contextmanager
 def _reaching(url: httpx.URL) -> Iterator[None]:
     try:
@@ -339,7 +372,7 @@ def _reaching(url: httpx.URL) -> Iterator[None]:
     except httpx.TransportError as error:
         raise errors.Unavailable(
             f"No answer from statewatch at {url.netloc.decode()} "
-            f"({str(error) or type(error).__name__}). Is `statewatch serve` running there?"
+            f"({str(error) or type(error).__name__}). {_advice(url, error)}"
         ) from None
 
 

@@ -20,6 +20,7 @@ from statewatch.gate.held import HeldBackend
 from statewatch.gate.server import Gate
 from statewatch.gate.services import Services
 from statewatch.ledger.store import LedgerStore
+from statewatch.listening.server import tls_context
 from statewatch.mcp.probes import virtual_tables
 from statewatch.mcp.relay import Relay
 from statewatch.policy import PolicySet, PolicyWatcher
@@ -42,6 +43,7 @@ class Sidecar:
         """Checks all that needs no connection, so that a mistake shows before anything starts."""
         self._settings = settings
         _check_exposure(settings)
+        self._http_tls = tls_context(settings.http_tls_cert, settings.http_tls_key)
         self._redaction = redaction_of(settings)
         self._watcher = PolicyWatcher(settings.policies, settings.limits.policy_bytes)
         policies = self._watcher.poll() or PolicySet()
@@ -104,7 +106,7 @@ class Sidecar:
             self._every(stack, 2, self._database.poll)
             gate_url = await self._gate_url(bound["pg_listen"])
         relay = Relay(runs, settings, gate_url)
-        door = HttpDoor(runs, settings, relay, sockets["http_listen"])
+        door = HttpDoor(runs, settings, relay, sockets["http_listen"], self._http_tls)
         await door.start()
         stack.push_async_callback(door.close)
         stack.push_async_callback(relay.close)

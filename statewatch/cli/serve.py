@@ -29,6 +29,8 @@ PgListen = Annotated[str | None, _text("HOST:PORT", "For SQL; serve uses 127.0.0
 HttpListen = Annotated[
     str | None, _text("HOST:PORT", "For MCP and runs; serve uses 127.0.0.1:8400.")
 ]
+HttpTlsCert = Annotated[str | None, _text("FILE", "A PEM certificate chain, for HTTPS there.")]
+HttpTlsKey = Annotated[str | None, _text("FILE", "Its private key, unless that file holds it.")]
 MetricsListen = Annotated[str | None, _text("HOST:PORT", "For metrics; serve uses 127.0.0.1:9464.")]
 
 
@@ -52,6 +54,8 @@ def serve(
     unattributed: Unattributed = None,
     pg_listen: PgListen = None,
     http_listen: HttpListen = None,
+    http_tls_cert: HttpTlsCert = None,
+    http_tls_key: HttpTlsKey = None,
     metrics_listen: MetricsListen = None,
 ) -> None:
     """Run the sidecar.
@@ -75,6 +79,8 @@ def wrap(
     unattributed: Unattributed = None,
     pg_listen: PgListen = None,
     http_listen: HttpListen = None,
+    http_tls_cert: HttpTlsCert = None,
+    http_tls_key: HttpTlsKey = None,
     metrics_listen: MetricsListen = None,
 ) -> None:
     """Run the sidecar as a stdio MCP server around COMMAND.

@@ -30,6 +30,9 @@ def trial(
     token: Annotated[
         str | None, typer.Option(envvar="STATEWATCH_HTTP_TOKEN", help="Its bearer token.")
     ] = None,
+    ca_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The issuer of its certificate, as PEM.")
+    ] = None,
     workflow: Annotated[str | None, typer.Option(help="For tasks that name none.")] = None,
     model: Annotated[str | None, typer.Option(help="For tasks that name none.")] = None,
     timeout: Annotated[
@@ -86,7 +89,10 @@ def trial(
     planned = read_tasks(tasks, workflow, model)
 
     failure = None
-    with Client(url, token=token) as client, TrialProgress(k * len(planned)) as progress:
+    with (
+        Client(url, token=token, ca_file=ca_file) as client,
+        TrialProgress(k * len(planned)) as progress,
+    ):
         running = Trial(progress, client, command, seconds, allow_tool or [], token, logs, out)
         try:
             running.run(planned, k)

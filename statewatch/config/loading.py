@@ -14,7 +14,7 @@ from statewatch.core import yamlfile
 from statewatch.core.errors import BadInput
 from statewatch.core.yamlfile import Location, Mistakes, YamlDocument
 
-_PATHS = ("pg_tls_cert", "pg_tls_key", "signing_key")
+_PATHS = ("pg_tls_cert", "pg_tls_key", "http_tls_cert", "http_tls_key", "signing_key")
 
 
 def load_settings(

@@ -131,6 +131,10 @@ class Settings(_Section):
     """MCP and the run API."""
     http_token: SecretStr | None = None
     """The bearer token of that listener. Needed off loopback."""
+    http_tls_cert: Path | None = None
+    """A PEM certificate chain; with it that listener speaks HTTPS only."""
+    http_tls_key: Path | None = None
+    """Its private key, unless the certificate's file holds it."""
     allowed_origins: list[str] = []
     """Browser origins that may call that listener, besides loopback ones."""
     metrics_listen: Listen = Address("127.0.0.1", 9464)

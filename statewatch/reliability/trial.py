@@ -118,6 +118,7 @@ class Trial:
     def _variables(self, task: Task, number: int, run: Run) -> dict[str, str]:
         # The agent is not shown the answer that it is judged by.
         shown = {key: value for key, value in task.entry.items() if key != "expect"}
+        ca_file = self.client.ca_file
         return {
             "STATEWATCH_RUN": run.id,
             "STATEWATCH_TASK": task.name,
@@ -127,6 +128,7 @@ class Trial:
             "STATEWATCH_PARAMS": jsontext.dumps(task.opening.get("params", {})).decode(),
             "STATEWATCH_TASK_JSON": jsontext.dumps(shown).decode(),
             **({"STATEWATCH_HTTP_TOKEN": self.token} if self.token else {}),
+            **({"STATEWATCH_CA_FILE": str(Path(ca_file).absolute())} if ca_file else {}),
         }
 
     def _warn(self, trouble: str, task: Task, output: IO[bytes]) -> None:

@@ -1,5 +1,6 @@
 """Who gets in, and what a slow or odd HTTP client can cost."""
 
+import asyncio
 import json
 import socket
 import threading
@@ -8,8 +9,11 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from starlette.responses import PlainTextResponse
 
 from statewatch import Client, StatewatchError
+from statewatch.listening import server as listening
+from statewatch.listening.connection import ClientBounds
 
 TOKEN = "a-token-for-the-listener"
 OURS = {"Statewatch-Token": TOKEN}
@@ -172,3 +176,26 @@ def test_an_offer_to_upgrade_is_declined_and_the_body_kept(desk):
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
     response = desk.http.post("/v1/runs", json={"workflow": "support"}, headers=offer)
     assert response.status_code == 201
+
+
+def test_the_idle_limit_spares_a_request_under_way_and_then_applies(monkeypatch):
+    monkeypatch.setattr(listening, "KEEP_ALIVE_SECONDS", 0.1)
+
+    async def application(scope, receive, send):
+        await asyncio.sleep(float(scope["query_string"]))
+        await PlainTextResponse("done")(scope, receive, send)
+
+    async def converse():
+        sock = socket.create_server(("127.0.0.1", 0))
+        server = listening.HttpServer(application, sock, ClientBounds())
+        await server.start()
+        reader, writer = await asyncio.open_connection(*sock.getsockname())
+        writer.write(b"GET /?0 HTTP/1.1\r\n\r\n")
+        await reader.readuntil(b"done")
+        writer.write(b"GET /?0.3 HTTP/1.1\r\n\r\n")
+        until_closed = await asyncio.wait_for(reader.read(), 30)
+        writer.close()
+        await server.close()
+        return until_closed
+
+    assert asyncio.run(converse()).endswith(b"done")
