@@ -4,8 +4,10 @@ import codecs
 import csv
 import io
 import json
+import math
 import re
 import sys
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator
 from decimal import Decimal
 from functools import cached_property
@@ -132,6 +134,8 @@ class RecordFile:
                 value, position = decoder.raw_decode(text, position)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", "too large or too deeply nested")
+                if (at := getattr(error, "lineno", line)) > line:
+                    cause += f", at line {at}"
                 raise self.error(line, f"this record is not valid JSON ({cause}).") from None
             yield line, value
         if in_list:
@@ -198,3 +202,10 @@ class RecordFile:
 def plain_name(key: Any) -> str:
     """`Cost (USD)` is `cost_usd`."""
     return re.sub(r"[\W_]+", "_", str(key).casefold()).strip("_")
+
+
+def plain_label(value: Any) -> str | None:
+    """The name of a task, model or workflow: 7, 7.0 and " 7" are one, and "" is none."""
+    whole = isinstance(value, float | Decimal) and math.isfinite(value) and value == int(value)
+    text = "" if value is None else str(int(value) if whole else value)
+    return unicodedata.normalize("NFC", text).strip() or None

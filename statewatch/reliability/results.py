@@ -1,8 +1,6 @@
 """Attempts from a file: records with `task` and `passed`, or a benchmark's own results."""
 
-import math
 import re
-import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 from itertools import chain
@@ -14,7 +12,14 @@ import orjson
 from statewatch.core.errors import BadInput
 from statewatch.reliability.attempts import Attempt
 from statewatch.reliability.columns import Columns
-from statewatch.reliability.files import ZIP_MAGIC, RecordFile, Records, input_name, read_input
+from statewatch.reliability.files import (
+    ZIP_MAGIC,
+    RecordFile,
+    Records,
+    input_name,
+    plain_label,
+    read_input,
+)
 from statewatch.reliability.formats import inspect_logs, tau_results
 
 # Spreadsheets write TRUE and FALSE in their own language.
@@ -112,12 +117,10 @@ def _read_records(file: RecordFile, records: Records, advice: str) -> list[Attem
 
 
 class _Names(dict[Any, str | None]):
-    """Each spelling is cleaned once: 7, 7.0 and " 7" are one task."""
+    """Each spelling is cleaned once."""
 
     def __missing__(self, value: Any) -> str | None:
-        whole = isinstance(value, float | Decimal) and math.isfinite(value) and value == int(value)
-        text = "" if value is None else str(int(value) if whole else value)
-        name = self[value] = unicodedata.normalize("NFC", text).strip() or None
+        name = self[value] = plain_label(value)
         return name
 
 

@@ -188,6 +188,8 @@ def _notes(
             f"Tasks have {min(sizes):,} to {max(sizes):,} attempts. Those with fewer than k are "
             f"left out of that k, so each row past k = {min(sizes):,} has a pass@1 of its own."
         )
+    if len({task["task"].casefold() for task in tasks}) < len(tasks):
+        notes.append("Some tasks' names differ only in letter case. They count as separate tasks.")
     if 0 < priced < len(attempts):
         unpriced = counted(len(attempts) - priced, "attempt")
         notes.append(f"No cost is known for {unpriced}, so the cost figures are lower bounds.")

@@ -91,6 +91,10 @@ def test_cost_per_dependable_task_bears_the_whole_campaign():
     assert "lower bounds" in group_of(priced + attempts(c="111"))["notes"][0]
 
 
+def test_names_that_differ_only_in_case_are_pointed_out():
+    assert "only in letter case" in group_of(attempts(refund="1", Refund="0"))["notes"][0]
+
+
 def test_pooling_models_is_pointed_out():
     mixed = [Attempt("a", True, "small", "w"), Attempt("a", False, "large", "w")]
     assert "several models" in group_of(mixed, by=["workflow"])["notes"][0]

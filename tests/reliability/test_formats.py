@@ -30,8 +30,8 @@ def refusal(path, *options):
 def test_tau_bench(write, indent):
     episodes = [
         {"task_id": 0, "reward": 0.0, "info": {"error": "timeout"}, "traj": [], "trial": 1},
-        {"task_id": 0, "reward": 0.9999999, "info": {"user_cost": 0.1}, "traj": [], "trial": 0},
-        {"task_id": 1, "reward": 0.5, "info": {}, "traj": [{"role": "user"}], "trial": 0},
+        {"task_id": 0.0, "reward": 0.9999999, "info": {"user_cost": 0.1}, "traj": [], "trial": 0},
+        {"task_id": " 1", "reward": 0.5, "info": {}, "traj": [{"role": "user"}], "trial": 0},
     ]
     attempts = read_results(write("run.json", json.dumps(episodes, indent=indent)))
     assert attempts == [Attempt("0", True), Attempt("1", False), Attempt("0", False, errored=True)]
@@ -117,7 +117,7 @@ def test_inspect_epochs_are_attempts_and_errors_fail(log, form):
     samples = [
         sample(7, 2, {"message": "boom"}, match="C"),
         sample(7, 1, match="C") | usage,
-        sample("b", 1, match="I"),
+        sample("b", 1, match="I") | {"model_usage": {"m": {"total_cost": math.nan}}},
         sample("b", 2, match=math.nan),
     ]
     assert read_results(log(*samples, form=form, ids=[7, "b"], epochs=2)) == [
@@ -166,12 +166,13 @@ def test_a_repeated_sample_counts_once_and_an_invalidated_one_not_at_all(log, wr
 WHOLE = FORMS["zstandard"](header(), [sample("a", 1, match="C")])
 UNREADABLE = {
     "holds no samples": FORMS["json"](header(), []),
+    "at line 3": '{"eval": {},\n "samples": [\n  oops]}',
     "holds no scores": FORMS["json"](header(), [sample("a", 1)]),
     "not a log of Inspect: `samples.0.epoch`": FORMS["json"](header(), [{"id": "a"}]),
     "damaged or cut off": WHOLE[:-30],
     "an archive that is damaged": WHOLE[:50] + bytes(20) + WHOLE[70:],
     "save the sheet as CSV": archive({"xl/workbook.xml": ""}),
-    "not a result of tau-bench: `reward`": '[{"task_id": 0, "reward": null, "trial": 0}]',
+    "not a result of tau-bench: `reward`": '[{"task_id": 0, "reward": "n/a", "trial": 0}]',
     "not results of tau2-bench: `simulations.0.task_id`": '{"info": {}, "simulations": [{}]}',
 }
 

@@ -8,9 +8,12 @@ from statewatch.core.errors import BadInput
 from statewatch.reliability.attempts import Attempt
 from statewatch.reliability.formats.shared import (
     Dollars,
+    Label,
+    OptionalLabel,
     PlannedAttempts,
     ResultPart,
     is_full_marks,
+    is_unknown,
     not_run,
     parse_part,
 )
@@ -24,11 +27,11 @@ class _Score(ResultPart):
 
 
 class _ModelUsage(ResultPart):
-    total_cost: Dollars | None = None
+    total_cost: Dollars = None
 
 
 class _Sample(ResultPart):
-    id: str
+    id: Label
     epoch: int
     scores: dict[str, _Score] | None = None
     error: Any = None
@@ -41,7 +44,7 @@ class _Sample(ResultPart):
         for scorer, score in (self.scores or {}).items():
             if isinstance(score.value, dict):
                 values |= {f"{scorer}.{key}": value for key, value in score.value.items()}
-            elif not _is_unscored(score.value):
+            elif not is_unknown(score.value):
                 values[scorer] = score.value
         return values
 
@@ -52,7 +55,7 @@ class _Sample(ResultPart):
 
 
 class _Dataset(ResultPart):
-    sample_ids: list[str] | None = None
+    sample_ids: list[Label] | None = None
 
 
 class _EvalConfig(ResultPart):
@@ -60,8 +63,8 @@ class _EvalConfig(ResultPart):
 
 
 class _EvalSpec(ResultPart):
-    task: str | None = None
-    model: str | None = None
+    task: OptionalLabel = None
+    model: OptionalLabel = None
     dataset: _Dataset | None = None
     config: _EvalConfig | None = None
 
@@ -89,7 +92,7 @@ def read(name: str, document: dict[str, Any], scorers: Sequence[str]) -> list[At
             attempts.append(Attempt(sample.id, None, spec.model, spec.task))
             continue
         values = sample.score_values()
-        errored = bool(sample.error) or any(_is_unscored(values.get(key)) for key in deciding)
+        errored = bool(sample.error) or any(is_unknown(values.get(key)) for key in deciding)
         place = f"{name}: sample {sample.id}, epoch {sample.epoch}"
         marks = [] if errored else [_mark(place, key, values[key]) for key in deciding]
         passed = bool(marks) and all(map(is_full_marks, marks))
@@ -118,10 +121,6 @@ def _deciding_scores(name: str, samples: Sequence[_Sample], scorers: Sequence[st
             raise BadInput(f"{name} has no score {scorer!r}; it has {choices}.")
         deciding += matching
     return deciding
-
-
-def _is_unscored(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _mark(place: str, scorer: str, value: Any) -> float:

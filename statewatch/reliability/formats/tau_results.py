@@ -6,8 +6,11 @@ from statewatch.reliability.attempts import Attempt
 from statewatch.reliability.files import Records
 from statewatch.reliability.formats.shared import (
     Dollars,
+    Label,
+    OptionalLabel,
     PlannedAttempts,
     ResultPart,
+    Reward,
     is_full_marks,
     not_run,
     parse_part,
@@ -15,8 +18,8 @@ from statewatch.reliability.formats.shared import (
 
 
 class _Episode(ResultPart):
-    task: str
-    reward: float
+    task: Label
+    reward: Reward
     trial: int
     info: dict[str, Any] | None = None
 
@@ -34,30 +37,30 @@ def read_tau(name: str, records: Records) -> list[Attempt]:
     attempts = []
     for episode in sorted(episodes, key=lambda episode: episode.trial):
         passed = is_full_marks(episode.reward)
-        errored = not passed and "error" in (episode.info or {})
+        errored = episode.reward is None or (not passed and "error" in (episode.info or {}))
         attempts.append(Attempt(episode.task, passed, errored=errored))
     return attempts
 
 
 class _RewardInfo(ResultPart):
-    reward: float | None
+    reward: Reward
 
 
 class _Simulation(ResultPart):
-    task_id: str
+    task_id: Label
     trial: int | None = None
     termination_reason: str | None = None
-    agent_cost: Dollars | None = None
+    agent_cost: Dollars = None
     reward_info: _RewardInfo | None = None
-    reward: float | None = None  # in an index, instead of `reward_info`
+    reward: Reward = None  # in an index, instead of `reward_info`
 
 
 class _AgentInfo(ResultPart):
-    llm: str | None = None
+    llm: OptionalLabel = None
 
 
 class _EnvironmentInfo(ResultPart):
-    domain_name: str | None = None
+    domain_name: OptionalLabel = None
 
 
 class _Tau2Info(ResultPart):
@@ -67,7 +70,7 @@ class _Tau2Info(ResultPart):
 
 
 class _Tau2Task(ResultPart):
-    id: str
+    id: Label
 
 
 class _Tau2Results(ResultPart):
