@@ -8,10 +8,10 @@ from statewatch.core.errors import BadInput
 from statewatch.reliability.attempts import Attempt
 from statewatch.reliability.formats.shared import (
     Dollars,
-    Label,
-    OptionalLabel,
+    OptionalName,
     PlannedAttempts,
     ResultPart,
+    TaskName,
     is_full_marks,
     is_unknown,
     not_run,
@@ -31,7 +31,7 @@ class _ModelUsage(ResultPart):
 
 
 class _Sample(ResultPart):
-    id: Label
+    id: TaskName
     epoch: int
     scores: dict[str, _Score] | None = None
     error: Any = None
@@ -55,7 +55,7 @@ class _Sample(ResultPart):
 
 
 class _Dataset(ResultPart):
-    sample_ids: list[Label] | None = None
+    sample_ids: list[TaskName] | None = None
 
 
 class _EvalConfig(ResultPart):
@@ -63,8 +63,8 @@ class _EvalConfig(ResultPart):
 
 
 class _EvalSpec(ResultPart):
-    task: OptionalLabel = None
-    model: OptionalLabel = None
+    task: OptionalName = None
+    model: OptionalName = None
     dataset: _Dataset | None = None
     config: _EvalConfig | None = None
 

@@ -21,8 +21,8 @@ def _without_nan(value: Any) -> Any:
     return None if is_unknown(value) else value
 
 
-Label = Annotated[str, BeforeValidator(plain_label)]
-OptionalLabel = Annotated[str | None, BeforeValidator(plain_label)]
+TaskName = Annotated[str, BeforeValidator(plain_label)]
+OptionalName = Annotated[str | None, BeforeValidator(plain_label)]
 Reward = Annotated[float | None, BeforeValidator(_without_nan)]
 Dollars = Annotated[float | None, Field(ge=0, lt=1e15), BeforeValidator(_without_nan)]
 PlannedAttempts = Annotated[int, Field(ge=0, le=100_000)]

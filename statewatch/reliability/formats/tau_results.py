@@ -6,11 +6,11 @@ from statewatch.reliability.attempts import Attempt
 from statewatch.reliability.files import Records
 from statewatch.reliability.formats.shared import (
     Dollars,
-    Label,
-    OptionalLabel,
+    OptionalName,
     PlannedAttempts,
     ResultPart,
     Reward,
+    TaskName,
     is_full_marks,
     not_run,
     parse_part,
@@ -18,7 +18,7 @@ from statewatch.reliability.formats.shared import (
 
 
 class _Episode(ResultPart):
-    task: Label
+    task: TaskName
     reward: Reward
     trial: int
     info: dict[str, Any] | None = None
@@ -47,7 +47,7 @@ class _RewardInfo(ResultPart):
 
 
 class _Simulation(ResultPart):
-    task_id: Label
+    task_id: TaskName
     trial: int | None = None
     termination_reason: str | None = None
     agent_cost: Dollars = None
@@ -56,11 +56,11 @@ class _Simulation(ResultPart):
 
 
 class _AgentInfo(ResultPart):
-    llm: OptionalLabel = None
+    llm: OptionalName = None
 
 
 class _EnvironmentInfo(ResultPart):
-    domain_name: OptionalLabel = None
+    domain_name: OptionalName = None
 
 
 class _Tau2Info(ResultPart):
@@ -70,7 +70,7 @@ class _Tau2Info(ResultPart):
 
 
 class _Tau2Task(ResultPart):
-    id: Label
+    id: TaskName
 
 
 class _Tau2Results(ResultPart):
