@@ -13,7 +13,8 @@ UntilOption = Annotated[str | None, typer.Option(metavar="TIME", help="Before th
 AgentOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only of this agent.")]
 WorkflowOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only of this workflow.")]
 RuleOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Only where this rule found or held something.")
+    str | None,
+    typer.Option(metavar="[POLICY/]RULE", help="Only where this rule found or held something."),
 ]
 LimitOption = Annotated[int, typer.Option(min=0, max=10**9, help="The most to list; 0 for all.")]
 FullOption = Annotated[bool, typer.Option("--full", help="Cut no value or list short.")]

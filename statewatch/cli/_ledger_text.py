@@ -1,7 +1,7 @@
 """Runs and approvals as lines for a terminal. All that was recorded passes through `plain`."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,11 +9,13 @@ from rich.cells import cell_len
 from typer import style
 
 from statewatch.core import jsontext
+from statewatch.core.differences import Passage, compare
 from statewatch.core.documents import change_document
-from statewatch.core.model import Decision, Finding, Run, Unjudged
+from statewatch.core.model import Decision, Finding, Unjudged
 from statewatch.core.records import Change
 from statewatch.core.redaction import Redaction
-from statewatch.ledger.approvals import ApprovalRequest
+from statewatch.ledger.approvals import ApprovalRequest, HeldAttempt
+from statewatch.ledger.damage import SalvagedRun
 from statewatch.ledger.reading import RunSummary
 
 _COLOURS = {
@@ -33,7 +35,7 @@ def plain(text: str) -> str:
 def runs_table(runs: Iterable[RunSummary]) -> Iterator[str]:
     rows = [
         (
-            *(run.id, _time(run.started_at), run.workflow, run.ending or "open"),
+            *(run.id, _time(run.started_at), run.workflow, _ending(run)),
             *(_verdict(run.verdict, run.silent), str(run.records or 0) if run.ending else ""),
             ", ".join(run.rules or ()),
         )
@@ -52,16 +54,21 @@ def runs_table(runs: Iterable[RunSummary]) -> Iterator[str]:
         yield "  ".join(cells).rstrip()
 
 
-def run_lines(run: Run, *, full: bool) -> Iterator[str]:
+def run_lines(
+    found: SalvagedRun, requests: Mapping[str, ApprovalRequest], *, full: bool
+) -> Iterator[str]:
     """Without `full`, long values and long lists of changes are cut short."""
+    run = found.run
     verdict = _word(_verdict(run.verdict, run.silent)) if run.ending else "open"
-    yield f"{_painted(f'Run {plain(run.id)}', bold=True)}: {verdict}"
+    rehearsal = " (rehearsal)" if run.rehearse else ""
+    yield f"{_painted(f'Run {plain(run.id)}', bold=True)}: {verdict}{rehearsal}"
+    yield from _indented(_painted(plain(doubt), fg="red") for doubt in found.doubts)
     facts = {
         "workflow": run.workflow,
         "agent": run.agent,
         "task": run.task,
         "model": run.model,
-        "params": _value(run.params, full) if run.params else None,
+        "params": _named_values(run.params, full) if run.params else None,
         "policies": ", ".join(run.policies) or "none",
         "started": f"{_time(run.started_at)} UTC",
         "ended": run.ended_at and f"{_time(run.ended_at)} UTC, {run.ending}",
@@ -73,16 +80,16 @@ def run_lines(run: Run, *, full: bool) -> Iterator[str]:
     state = "committed" if run.committed else "not committed"
     yield from _section(f"Net changes ({state})", list(_diff(run.changes, full)) or ["none"])
     calls = (
-        f"{plain(call.id)} {plain(call.tool)} {_value(call.arguments, full)}: "
+        f"{plain(call.id)} {plain(call.tool)} {_named_values(call.arguments, full)}: "
         + _word(call.outcome or "unfinished")
         for call in run.calls
     )
     yield from _section("Calls", calls)
-    decisions = (line for decision in run.decisions for line in _decision(decision, full))
+    decisions = (line for each in run.decisions for line in _decision(each, requests, full))
     yield from _section("Decisions", decisions)
 
 
-def approval_lines(request: ApprovalRequest, attempt: Decision | None, full: bool) -> Iterator[str]:
+def approval_lines(request: ApprovalRequest) -> Iterator[str]:
     rule = plain(f"{request.policy}/{request.rule}")
     yield f"{plain(request.id)}  {_word(request.state)}  {rule}"
     lines = [
@@ -93,21 +100,43 @@ def approval_lines(request: ApprovalRequest, attempt: Decision | None, full: boo
         lines.append(f"decided by {request.decided_by}: {request.reason or 'no reason given'}")
     if request.state in ("pending", "approved"):
         lines.append(f"expires {_time(request.expires_at)} UTC")
-    if attempt and attempt.call:
-        lines.append(f"call {attempt.call.tool} {_value(attempt.call.arguments, full)}")
     yield from _indented(map(plain, lines))
-    yield from _indented(_diff(attempt.changes if attempt else (), full))
 
 
-def _decision(decision: Decision, full: bool) -> Iterator[str]:
+def attempt_lines(attempt: HeldAttempt | None, full: bool) -> Iterator[str]:
+    """What the answer covers comes first, and is never cut short."""
+    if attempt is None:
+        yield "  What was attempted cannot be shown: its entry is pruned or damaged."
+        return
+    lines = [attempt.promise]
+    if attempt.asked:
+        unknown = "Attempted rows (the entry does not say which the rule selected):"
+        lines.append("Covered by the answer:" if attempt.divided else unknown)
+        lines += _indented(_diff(attempt.asked, full=True))
+    if call := attempt.decision.call:
+        whole = full or attempt.decision.subject == "call"
+        lines.append(f"call {plain(call.tool)} {_named_values(call.arguments, whole)}")
+    if attempt.others:
+        lines += ["Also in the commit, and not covered:", *_indented(_diff(attempt.others, full))]
+    yield from _indented(lines)
+
+
+def _decision(
+    decision: Decision, requests: Mapping[str, ApprovalRequest], full: bool
+) -> Iterator[str]:
     where = f" in {plain(decision.call.id)}" if decision.call else ""
     count = len(decision.changes)
     size = f", {count} record{'s' * (count != 1)}" if decision.subject != "call" else ""
     yield f"{_time(decision.at)} {decision.subject}{where}{size}: {_word(decision.decision)}"
+    for approval in decision.approvals:
+        line = f"  approval {approval.id} ({approval.rule})"
+        if (request := requests.get(approval.id)) and request.decided_by:
+            answer = "denied" if request.state == "denied" else "approved"
+            line += f" {answer} by {request.decided_by}: {request.reason or 'no reason given'}"
+        yield plain(line)
     if decision.decision != "allowed" or full:
         yield from _indented(_findings(decision.findings, decision.errors, full))
         yield from _indented(plain(f"{n.policy}/{n.rule}: {n.summary}") for n in decision.needs)
-        yield from _indented(plain(f"approval {a.id} ({a.rule})") for a in decision.approvals)
         yield from _indented(map(plain, decision.statements))
         yield from _indented(_diff(decision.changes, full))
 
@@ -132,14 +161,12 @@ def _diff(changes: Iterable[Change], full: bool) -> Iterator[str]:
         names = [name for name in change.changed_columns() if name not in table.key]
         width = max((len(plain(name)) for name in names), default=0)
         for name in names:
-            sides = [
-                _value(document[side][name], full)
-                for side in ("before", "after")
-                if document[side] is not None
-            ]
-            if len(sides) == 2 and sides[0] == sides[1]:  # they differ past the cut
-                sides = [_value(document[side][name], True) for side in ("before", "after")]
+            values = [document[side][name] for side in ("before", "after") if document[side]]
             colours = {"insert": ["green"], "delete": ["red"]}.get(change.op, ["red", "green"])
+            sides = [_value(value, full) for value in values]
+            if len(sides) == 2 and max(map(len, sides)) > _LONGEST_VALUE:
+                before, after = (jsontext.dumps(value).decode() for value in values)
+                sides = [_marked(passages, full) for passages in compare(before, after)]
             shown = [_painted(text, fg=fg) for text, fg in zip(sides, colours, strict=True)]
             yield f"  {plain(name):{width}}  {' -> '.join(shown)}"
     if not full and len(listed) > _MOST_CHANGES:
@@ -155,11 +182,40 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
     return (f"  {line}" for line in lines)
 
 
+def _marked(passages: Iterable[Passage], full: bool) -> str:
+    """One side of a long value, with «» around what changed."""
+    parts = []
+    for kind, text in passages:
+        if kind == "changed":
+            parts.append(f"«{_cut(text, full)}»")
+        elif kind == "folded" and not full:
+            parts.append(f"...({len(text)} unchanged characters)...")
+        else:
+            parts.append(plain(text))
+    return "".join(parts)
+
+
+def _named_values(values: Any, full: bool) -> str:
+    """Arguments or params. Each is cut on its own, so that a long one hides no other."""
+    if not isinstance(values, dict):
+        return _value(values, full)
+    pairs = (f"{_value(name, full)}:{_named_values(value, full)}" for name, value in values.items())
+    return "{" + ",".join(pairs) + "}"
+
+
 def _value(value: Any, full: bool) -> str:
-    text = jsontext.dumps(value).decode()
+    return _cut(jsontext.dumps(value).decode(), full)
+
+
+def _cut(text: str, full: bool) -> str:
     if not full and len(text) > _LONGEST_VALUE:
         text = f"{text[:_LONGEST_VALUE]}... ({len(text)} characters; --full shows all)"
     return plain(text)
+
+
+def _ending(run: RunSummary) -> str:
+    note = " (rehearsal)" if run.rehearse else " (rolled back)" if run.rolled_back else ""
+    return (run.ending or "open") + note
 
 
 def _verdict(verdict: str | None, silent: bool) -> str:

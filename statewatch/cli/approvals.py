@@ -46,17 +46,22 @@ def list_approvals(
         requests = approvals.list_approvals(connection, None if everything else "pending", most)
         options.at_most(requests, limit)
         for request in requests:
-            attempt = approvals.attempt_of(connection, request.id)
+            attempt = approvals.attempt_of(connection, request)
             if not as_json:
-                options.print_lines([*_ledger_text.approval_lines(request, attempt, full), ""])
+                held = _ledger_text.attempt_lines(attempt, full)
+                options.print_lines([*_ledger_text.approval_lines(request), *held, ""])
                 continue
-            call, changes = (attempt.call, attempt.changes) if attempt else (None, ())
+            call = attempt.decision.call if attempt else None
+            changes = attempt.decision.changes if attempt else ()
             documents.append(
                 {
                     **request._asdict(),
                     "tool": call and call.tool,
                     "arguments": call and call.arguments,
                     "changes": [change_document(change, Redaction()) for change in changes],
+                    "covered": [change_document(change, Redaction()) for change in attempt.asked]
+                    if attempt and attempt.divided
+                    else None,
                 }
             )
     if as_json:
@@ -72,7 +77,7 @@ def approve(
     reason: ReasonOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Permit one retry of exactly what was held."""
+    """Let the rows or the call that the rule selected through, once."""
     _decide(ledger, approval_id, True, by, reason, as_json)
 
 
@@ -102,4 +107,4 @@ def _decide(
     if as_json:
         print_json(request._asdict())
     else:
-        options.print_lines(_ledger_text.approval_lines(request, None, full=False))
+        options.print_lines(_ledger_text.approval_lines(request))

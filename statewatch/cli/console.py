@@ -1,5 +1,7 @@
 """`statewatch console`"""
 
+import os
+import re
 from typing import Annotated, Any
 
 import typer
@@ -17,13 +19,24 @@ def _option(variable: str, metavar: str | None, help_text: str, *names: str) -> 
     return typer.Option(*names, envvar=envvar, metavar=metavar, help=help_text)
 
 
+def _people(context: typer.Context, option: str, variable: str) -> list[str]:
+    """Typer splits a variable at every space, also inside a name, so it is read again here."""
+    source = context.get_parameter_source(option)
+    if not source or source.name != "ENVIRONMENT":
+        return list(context.params[option] or ())
+    text = os.environ[f"STATEWATCH_CONSOLE_{variable}"]
+    return re.sub(r"(=[^\s,]+)\s", r"\1,", text).splitlines()  # a space after a token separates
+
+
 def console(
+    context: typer.Context,
     ledger: LedgerOption,
     listen: Annotated[
         str, _option("LISTEN", "HOST:PORT", "Port 0 picks a free one.")
     ] = "127.0.0.1:8480",
     viewer: Annotated[
-        list[str] | None, _option("VIEWERS", "NAME=TOKEN", "A person who may read. Repeatable.")
+        list[str] | None,
+        _option("VIEWERS", "NAME=TOKEN", "A person who may read. Repeatable."),
     ] = None,
     approver: Annotated[
         list[str] | None,
@@ -57,11 +70,11 @@ def console(
     except ValueError as error:
         raise BadInput(f"--listen: {error}.") from None
     options = AccessOptions(
-        viewers=viewer or (),
-        approvers=approver or (),
+        viewers=_people(context, "viewer", "VIEWERS"),
+        approvers=_people(context, "approver", "APPROVERS"),
         trusted_proxies=trusted_proxy or (),
         identity_header=identity_header,
-        proxy_approvers=proxy_approver or (),
+        proxy_approvers=_people(context, "proxy_approver", "PROXY_APPROVERS"),
         anonymous=anonymous,
     )
     access = Access(options, address)

@@ -2,13 +2,16 @@
 
 import sys
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from statewatch.cli import _ledger as options
 from statewatch.cli._shared import JsonOption, LedgerOption, print_json
 from statewatch.core.errors import NotFound
+
+if TYPE_CHECKING:
+    from statewatch.ledger.damage import SalvagedRun
 
 
 class VerdictChoice(StrEnum):
@@ -32,6 +35,12 @@ def list_runs(
     workflow: options.WorkflowOption = None,
     agent: options.AgentOption = None,
     verdict: Annotated[VerdictChoice | None, typer.Option(help="Only with this verdict.")] = None,
+    rolled_back: Annotated[
+        bool, typer.Option("--rolled-back", help="Only held runs whose changes were undone.")
+    ] = False,
+    rehearsals: Annotated[
+        bool | None, typer.Option("--rehearsals/--no-rehearsals", help="Only rehearsals, or none.")
+    ] = None,
     since: options.SinceOption = None,
     until: options.UntilOption = None,
     limit: options.LimitOption = 100,
@@ -40,14 +49,14 @@ def list_runs(
     """List the open runs, then those that ended, newest first."""
     from statewatch.cli import _ledger_text
     from statewatch.core import jsontext
-    from statewatch.core.documents import run_document
-    from statewatch.core.redaction import Redaction
-    from statewatch.ledger import reading
+    from statewatch.ledger import damage, reading
 
     which = reading.Filter(
         *(options.moment(since), options.moment(until), agent, workflow, rule),
         silent=silent,
         verdict=verdict.value if verdict else None,
+        rolled_back=rolled_back,
+        rehearse=rehearsals,
     )
     most = limit + 1 if limit else sys.maxsize
     with reading.connect(ledger) as connection:
@@ -60,10 +69,10 @@ def list_runs(
                 _ledger_text.runs_table(found) if found else ["No runs were found."]
             )
             return
-        runs = filter(None, (reading.load_run(connection, summary.id) for summary in found))
+        runs = filter(None, (damage.salvage_run(connection, summary.id) for summary in found))
         sys.stdout.buffer.write(b"[")
         for number, run in enumerate(runs):  # one at a time: each may be large
-            document = jsontext.dumps(run_document(run, Redaction()), indent=True)
+            document = jsontext.dumps(_document(run), indent=True)
             sys.stdout.buffer.write(b"," + document if number else document)
         sys.stdout.buffer.write(b"]\n")
 
@@ -76,15 +85,24 @@ def show(
 ) -> None:
     """Show a run: its findings, its rows before and after, its calls and decisions."""
     from statewatch.cli import _ledger_text
-    from statewatch.core.documents import run_document
-    from statewatch.core.redaction import Redaction
-    from statewatch.ledger import reading
+    from statewatch.ledger import approvals, damage, reading
 
     with reading.connect(ledger) as connection:
-        run = reading.load_run(connection, run_id)
-    if run is None:
-        raise NotFound(f"The ledger has no run {run_id!r}. `statewatch runs list` shows the ids.")
+        found = damage.salvage_run(connection, run_id)
+        if found is None:
+            raise NotFound(
+                f"The ledger has no run {run_id!r}. `statewatch runs list` shows the ids."
+            )
+        requests = approvals.requests_of(connection, found.run.decisions)
     if as_json:
-        print_json(run_document(run, Redaction()))
+        print_json(_document(found))
     else:
-        options.print_lines(_ledger_text.run_lines(run, full=full))
+        options.print_lines(_ledger_text.run_lines(found, requests, full=full))
+
+
+def _document(found: "SalvagedRun") -> dict[str, Any]:
+    from statewatch.core.documents import run_document
+    from statewatch.core.redaction import Redaction
+
+    document = run_document(found.run, Redaction())
+    return {**document, "doubts": found.doubts} if found.doubts else document

@@ -1,11 +1,12 @@
 """The console's routes, signing in, and the way from a page's values to a response."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from importlib import resources
 from typing import Any, TypeVar
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 import anyio
 import structlog
@@ -15,28 +16,32 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from statewatch.console import browser, pages
+from statewatch.console import approving, browser, pages
 from statewatch.console.access import SESSION_COOKIE, Access
 from statewatch.console.overview import count_silent, overview
 from statewatch.console.query import PageQuery
-from statewatch.console.rendering import templates
+from statewatch.console.rendering import isolate_directions, templates
 from statewatch.core.documents import Document
-from statewatch.core.errors import BadInput, StatewatchError
-from statewatch.ledger import approvals, reading
+from statewatch.core.errors import StatewatchError
+from statewatch.ledger import reading
 
 Returned = TypeVar("Returned")
 Page = Callable[[reading.SyncConnection, PageQuery], Document]
+# Does what a form asks in an approver's name, and returns the address to go on to.
+FormAction = Callable[[reading.SyncConnection, PageQuery, browser.Form, str], str]
 
 PAGES: dict[str, tuple[str, Page]] = {
     "/runs": ("runs.html", pages.runs),
     "/runs/{id:path}": ("run.html", pages.run),
     "/blocked": ("blocked.html", pages.blocked),
     "/decisions/{id}": ("decision.html", pages.decision),
-    "/approvals": ("approvals.html", pages.queue),
-    "/approvals/{id}": ("approval.html", pages.approval),
+    "/approvals": ("approvals.html", approving.queue),
+    "/approvals/{id}": ("approval.html", approving.approval),
     "/reliability": ("reliability.html", pages.reliability),
     "/chain": ("chain.html", pages.chain),
 }
+# By the page that has the form, which is sent to that page's own address.
+ACTIONS: dict[str, FormAction] = {"/approvals/{id}": approving.answer}
 _CONNECTIONS = 4  # the ledger lives in the application's own database
 _QUERY_SECONDS = 20
 
@@ -52,7 +57,7 @@ def build_app(ledger: str, access: Access) -> Starlette:
     routes = [
         Route("/", partial(console.page, "overview.html", front_page)),
         *(Route(path, partial(console.page, *page)) for path, page in PAGES.items()),
-        Route("/approvals/{id}", console.decide, methods=["POST"]),
+        *(Route(path, partial(console.act, path), methods=["POST"]) for path in ACTIONS),
         Route("/sign-in", console.sign_in, methods=["GET", "POST"]),
         Route("/sign-out", console.sign_out, methods=["POST"]),
         Route("/console.css", _asset(style, "text/css")),
@@ -81,31 +86,47 @@ class _Console:
         query = PageQuery(request)
         if not self._access.identify(request):
             return _redirect("/sign-in?" + urlencode({"next": query.link()}))
-        return await self._with_ledger(
-            lambda connection: self._render(request, template, **values(connection, query))
-        )
+        try:
+            return await self._filled(request, template, values)
+        except StatewatchError as error:  # its heading and its filters stay
+            return self._render(request, template, error.status, problem=error, loaded=False)
 
-    async def decide(self, request: Request) -> Response:
-        form, person = await browser.read_form(request), self._access.identify(request)
-        if not (person and person.name and person.approver):
-            raise browser.Forbidden("Only an approver can answer a request. Sign in as one.")
-        if form.get("answer") not in ("approve", "deny"):
-            raise BadInput("The answer must be approve or deny.")
-        if not form.get("reason", "").strip():
-            raise BadInput("Give a reason: it is recorded with your name.")
-        answered = await self._with_ledger(
-            partial(
-                approvals.decide,
-                approval_id=request.path_params["id"],
-                approve=form["answer"] == "approve",
-                by=person.name,
-                reason=form["reason"],
+    async def act(self, path: str, request: Request) -> Response:
+        query, person = PageQuery(request), self._access.identify(request)
+        try:
+            form = await browser.read_form(request)
+        except browser.StaleForm as error:
+            return await self._form_again(request, path, error.form, error)
+        try:
+            if not (person and person.name and person.approver):
+                raise browser.Forbidden("Only an approver can do this. Sign in as one.")
+            name = person.name
+            browser.check_made_for(request, form, name)
+            return _redirect(
+                await self._with_ledger(lambda ledger: ACTIONS[path](ledger, query, form, name))
             )
-        )
-        structlog.get_logger().info(
-            "approval decided", approval=answered.id, answer=form["answer"], by=person.name
-        )
-        return _redirect(f"/approvals/{quote(answered.id, safe='')}")
+        except StatewatchError as error:
+            return await self._form_again(request, path, form, error)
+
+    async def _form_again(
+        self, request: Request, path: str, form: browser.Form, error: StatewatchError
+    ) -> Response:
+        """The form's page with the cause and what was typed; only those if it cannot be read."""
+        template, values = PAGES[path]
+        kept = {"problem": error, "typed": form}
+        if self._access.identify(request):
+            with suppress(StatewatchError):
+                return await self._filled(request, template, values, error.status, **kept)
+        return self._render(request, template, error.status, loaded=False, **kept)
+
+    async def _filled(
+        self, request: Request, template: str, values: Page, status: int = 200, **more: Any
+    ) -> Response:
+        def rendered(connection: reading.SyncConnection) -> Response:
+            shown = values(connection, PageQuery(request))
+            return self._render(request, template, status, **shown, **more)
+
+        return await self._with_ledger(rendered)
 
     async def sign_in(self, request: Request) -> Response:
         if request.method != "POST":
@@ -145,16 +166,16 @@ class _Console:
         return await anyio.to_thread.run_sync(connected, limiter=self._connections)
 
     def _render(self, request: Request, name: str, status: int = 200, /, **values: Any) -> Response:
-        csrf = browser.csrf_token(request)
+        csrf, person = browser.csrf_token(request), self._access.identify(request)
         text = self._templates.get_template(name).render(
-            person=self._access.identify(request),
+            person=person,
             has_tokens=self._access.has_tokens,
             in_session=SESSION_COOKIE in request.cookies,
             query=PageQuery(request),
-            csrf=csrf,
-            **values,
+            csrf=browser.form_token(csrf, person.name if person else None),
+            **{"problem": None, "typed": {}, "loaded": True, **values},
         )
-        response = Response(text, status, browser.HEADERS, "text/html")
+        response = Response(isolate_directions(text), status, browser.HEADERS, "text/html")
         if csrf != request.cookies.get(browser.CSRF_COOKIE):
             browser.set_cookie(request, response, browser.CSRF_COOKIE, csrf)
         return response

@@ -1,6 +1,9 @@
 """What each page shows, read from the ledger."""
 
 from collections import defaultdict
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
 from typing import NamedTuple, get_args
 
 from statewatch.console.query import PageQuery
@@ -8,16 +11,16 @@ from statewatch.console.rules import RuleTexts
 from statewatch.core.documents import Document
 from statewatch.core.errors import NotFound
 from statewatch.core.model import Call, Decision, Run, Verdict
-from statewatch.ledger import approvals, reading, verifying
-from statewatch.ledger.reading import SyncConnection
+from statewatch.ledger import approvals, damage, reading, verifying
+from statewatch.ledger.reading import DecisionSummary, RunSummary, SyncConnection
 from statewatch.reliability.recorded import read_ledger
 from statewatch.reliability.summary import GROUPINGS, summarize
 
 ROWS = 50  # of a list
-REQUESTS = 20  # each with its diff
 ATTEMPTS = 5000
 VERIFIED = 1000
-REFUSALS = ("blocked", "would_block", "held", "error")
+VERDICTS = get_args(Verdict)
+REFUSALS = ("blocked", "would_block", "held", "error", "rolled_back")
 
 
 class TimelineStep(NamedTuple):
@@ -27,31 +30,46 @@ class TimelineStep(NamedTuple):
     decisions: list[Decision]
 
 
+class BlockedRow(NamedTuple):
+    """A decision, or else a held run that was rolled back."""
+
+    at: datetime
+    seq: int
+    refusal: DecisionSummary | None = None
+    rollback: RunSummary | None = None
+
+
 def runs(connection: SyncConnection, query: PageQuery) -> Document:
     which = query.filter(
-        silent=query.get("silent") not in (None, "0", "false"),
-        verdict=query.choice("verdict", get_args(Verdict)),
+        silent=query.flag("silent"),
+        passed=query.flag("passed"),
+        verdict=query.choice("verdict", VERDICTS),
         rule=query.get("rule"),
+        broken=query.flag("broken"),
         task=query.get("task"),
     )
+    # Each of the two lists is left out while the reader pages through the other.
     before = query.before()
-    ended = reading.list_runs(connection, which, ROWS + 1, before)
+    only_ended = before or which.silent or which.passed or which.verdict or which.task
+    fetch_open = partial(reading.open_runs, connection, which)
+    still_open = None if only_ended else query.fetched_part(fetch_open, "open", ROWS)
+    only_open = still_open and still_open.earlier
+    ended = [] if only_open else reading.list_runs(connection, which, ROWS + 1, before)
     last = ended[ROWS - 1] if len(ended) > ROWS else None
-    may_be_open = not (before or which.silent or which.verdict or which.task)
     return {
-        "verdicts": get_args(Verdict),
-        "silent": which.silent,
-        "open_runs": reading.open_runs(connection, which, ROWS) if may_be_open else [],
+        "still_open": still_open,
         "runs": ended[:ROWS],
         "older": last and last.ended_at and query.link_before(last.ended_at, last.seq),
     }
 
 
 def run(connection: SyncConnection, query: PageQuery) -> Document:
-    found = _load(connection, query.id)
+    found, doubts = _load(connection, query.id)
     return {
         "run": found,
+        "doubts": doubts,
         "rules": RuleTexts(reading.policy_texts(connection, found), found.request),
+        "requests": approvals.requests_of(connection, found.decisions),
         "findings": query.part(found.findings, "findings", ROWS),
         "changes": query.part(list(found.changes), "changes", ROWS),
         "steps": query.part(_steps(found), "steps", ROWS),
@@ -59,49 +77,35 @@ def run(connection: SyncConnection, query: PageQuery) -> Document:
 
 
 def blocked(connection: SyncConnection, query: PageQuery) -> Document:
-    which = query.filter(rule=query.get("rule"), decision=query.choice("decision", REFUSALS))
-    rows = reading.list_refusals(connection, which, ROWS + 1, query.before())
+    which = query.filter(rule=query.get("rule"))
+    chosen, before = query.choice("decision", REFUSALS), query.before()
+    rows = []
+    if chosen != "rolled_back":
+        refusals = reading.list_refusals(
+            connection, replace(which, decision=chosen), ROWS + 1, before
+        )
+        rows += [BlockedRow(each.at, each.seq, refusal=each) for each in refusals]
+    if chosen in (None, "rolled_back"):
+        undone = reading.list_runs(connection, replace(which, rolled_back=True), ROWS + 1, before)
+        rows += [BlockedRow(e.ended_at or e.started_at, e.seq, rollback=e) for e in undone]
+    rows.sort(key=lambda row: (row.at, row.seq), reverse=True)
     last = rows[ROWS - 1] if len(rows) > ROWS else None
-    return {
-        "decisions": REFUSALS,
-        "refusals": rows[:ROWS],
-        "older": last and query.link_before(last.decision.at, last.seq),
-    }
+    return {"rows": rows[:ROWS], "older": last and query.link_before(last.at, last.seq)}
 
 
 def decision(connection: SyncConnection, query: PageQuery) -> Document:
-    owner = _load(connection, query.get("run") or "")
+    owner, doubts = _load(connection, query.get("run") or "")
     found = next((each for each in owner.decisions if each.id == query.id), None)
     if not found:
-        raise NotFound(f"Run {owner.id!r} has no decision {query.id!r}.")
+        raise NotFound(" ".join([f"Run {owner.id!r} has no decision {query.id!r}.", *doubts]))
     return {
         "run": owner,
+        "doubts": doubts,
         "decision": found,
         "rules": RuleTexts(reading.policy_texts(connection, owner), owner.request),
+        "requests": approvals.requests_of(connection, [found]),
         "findings": query.part(found.findings, "findings", ROWS),
         "changes": query.part(found.changes, "changes", ROWS),
-    }
-
-
-def queue(connection: SyncConnection, query: PageQuery) -> Document:
-    pending = query.part(approvals.list_approvals(connection, limit=1000), "waiting", REQUESTS)
-    recent = approvals.list_approvals(connection, None, pending.total + ROWS)
-    return {
-        "pending": pending,
-        "attempts": {each.id: approvals.attempt_of(connection, each.id) for each in pending.shown},
-        "answered": [each for each in recent if each.state != "pending"][:ROWS],
-    }
-
-
-def approval(connection: SyncConnection, query: PageQuery) -> Document:
-    request = approvals.get_approval(connection, query.id)
-    attempt = approvals.attempt_of(connection, request.id)
-    asker = reading.load_run(connection, request.run)
-    return {
-        "request": request,
-        "attempt": attempt,
-        "rules": RuleTexts(reading.policy_texts(connection, asker) if asker else {}, None),
-        "changes": query.part(attempt.changes if attempt else (), "changes", ROWS),
     }
 
 
@@ -114,19 +118,20 @@ def reliability(connection: SyncConnection, query: PageQuery) -> Document:
             f"This page covers the newest {ATTEMPTS:,} attempts that the filters select. "
             "`statewatch report` covers all."
         )
-    return {"report": report, "groupings": GROUPINGS}
+    return {"report": report}
 
 
 def chain(connection: SyncConnection, query: PageQuery) -> Document:
     return {
         "status": reading.chain_status(connection),
         "verified": VERIFIED,
+        "losses": query.fetched_part(partial(damage.list_losses, connection), "losses", ROWS),
         "check": verifying.verify_ledger(connection, last=VERIFIED),
     }
 
 
-def _load(connection: SyncConnection, run_id: str) -> Run:
-    if found := reading.load_run(connection, run_id):
+def _load(connection: SyncConnection, run_id: str) -> damage.SalvagedRun:
+    if found := damage.salvage_run(connection, run_id):
         return found
     raise NotFound(f"The ledger has no run {run_id!r}. It may have been pruned.")
 

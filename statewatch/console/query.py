@@ -1,7 +1,7 @@
 """What a page's address asks for, and links that vary it."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
@@ -14,6 +14,7 @@ from statewatch.ledger.times import parse_time
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+REHEARSALS = {"only": True, "none": False}  # the values of `rehearsals`, as `Filter.rehearse`
 
 
 class Part(NamedTuple):
@@ -21,7 +22,7 @@ class Part(NamedTuple):
 
     shown: Sequence[Any]
     first: int  # from 1
-    total: int
+    total: int | None  # None for a list in the database, which is not counted
     earlier: str | None  # links
     later: str | None
 
@@ -40,9 +41,26 @@ class PageQuery:
             raise BadInput(f"`{name}` must be one of: {', '.join(choices)}.")
         return text
 
+    def flag(self, name: str) -> bool:
+        return self.get(name) not in (None, "0", "false")
+
+    def time(self, name: str) -> datetime | None:
+        text = self.get(name)
+        try:
+            return parse_time(text) if text else None
+        except BadInput as error:
+            raise BadInput(f"{name.capitalize()}: {error}") from None
+
+    def rehearse(self) -> bool | None:
+        return REHEARSALS.get(self.choice("rehearsals", REHEARSALS) or "")
+
     def filter(self, **more: Any) -> Filter:
-        since, until = (parse_time(t) if t else None for t in map(self.get, ("since", "until")))
-        return Filter(since, until, self.get("agent"), self.get("workflow"), **more)
+        """What every list can be filtered by, and `more`."""
+        since, until = self.time("since"), self.time("until")
+        if since and until and since > until:
+            raise BadInput("Since is later than Until, so nothing can match.")
+        agent, workflow = self.get("agent"), self.get("workflow")
+        return Filter(since, until, agent, workflow, rehearse=self.rehearse(), **more)
 
     def link(self, **changed: object) -> str:
         """This page, with some of its parameters changed or, by None, left out."""
@@ -60,11 +78,30 @@ class PageQuery:
         return self.link(before=f"{(at - _EPOCH) // _MICROSECOND}-{seq}")
 
     def part(self, items: Sequence[Any], name: str, size: int) -> Part:
-        """`name` is the parameter that holds how many items to skip."""
+        """`name` is the parameter that holds how many items to skip, and the list's anchor."""
+        skip = self._skip(name) if self._skip(name) < len(items) else 0
+        return self._part(items[skip : skip + size + 1], name, size, skip, len(items))
+
+    def fetched_part(
+        self, fetch: Callable[[int, int], Sequence[Any]], name: str, size: int
+    ) -> Part:
+        """The same of a list in the database, read by `fetch(limit, skip)`."""
+        skip = self._skip(name)
+        items = fetch(size + 1, skip)
+        if skip and not items:  # the list has shrunk
+            skip, items = 0, fetch(size + 1, 0)
+        return self._part(items, name, size, skip, None)
+
+    def _skip(self, name: str) -> int:
         text = self.get(name) or "0"
         if not re.fullmatch(r"[0-9]{1,9}", text):
             raise BadInput(f"`{name}` must be a number.")
-        skip = int(text) if int(text) < len(items) else 0
+        return int(text)
+
+    def _part(
+        self, items: Sequence[Any], name: str, size: int, skip: int, total: int | None
+    ) -> Part:
+        """`items` has one more than `size` if the list goes on."""
         earlier = f"{self.link(**{name: max(skip - size, 0)})}#{name}" if skip else None
-        later = f"{self.link(**{name: skip + size})}#{name}" if skip + size < len(items) else None
-        return Part(items[skip : skip + size], skip + 1, len(items), earlier, later)
+        later = f"{self.link(**{name: skip + size})}#{name}" if len(items) > size else None
+        return Part(items[:size], skip + 1, total, earlier, later)

@@ -1,16 +1,35 @@
 """The templates, and how values are spelt in them."""
 
+import re
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from jinja2 import Environment, PackageLoader
 
+from statewatch.console.overview import WINDOWS
+from statewatch.console.pages import REFUSALS, VERDICTS
+from statewatch.console.query import REHEARSALS
 from statewatch.core import jsontext
+from statewatch.core.differences import compare
 from statewatch.core.records import Change
 from statewatch.reliability.page import environment
+from statewatch.reliability.summary import GROUPINGS
 
 _LONGEST_VALUE = 20_000  # characters
+_LONGEST_LIST = 1000  # items
+_SEE_ALL = "see `statewatch runs show --json`"
+
+# A phrase in Hebrew, Arabic or the like, in a page's markup. It ends at a Latin letter, at an
+# escaped character such as a quote, and at what separates the values of a list.
+_RIGHT_TO_LEFT = r"[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff]"
+_LETTER = rf"(?:{_RIGHT_TO_LEFT}|<mark>{_RIGHT_TO_LEFT}[^<&]*</mark>)"
+_BETWEEN_LETTERS = r"(?:[ 0-9.!?:;()%/-]|, |&#39;|<mark>[^<&]*</mark>)"
+_PHRASE = re.compile(
+    rf"(?P<phrase>{_LETTER}(?:{_BETWEEN_LETTERS}*?{_LETTER})*+)"
+    r"|<(?P<plain>title|option|textarea)\b.*?</(?P=plain)>|<[^>]*>",
+    re.DOTALL,
+)
 
 
 class Cell(NamedTuple):
@@ -27,11 +46,26 @@ class Diff(NamedTuple):
 
 def templates() -> Environment:
     made = environment([PackageLoader("statewatch.console")])
-    made.globals.update(diff=diff, link=link, run_url=lambda run_id: link("/runs", run_id))
+    made.globals.update(diff=diff, compare=compare, link=link)
+    made.globals.update(run_url=lambda run_id: link("/runs", run_id))
+    # The choices of the filters, which are shown even when a page cannot be filled.
+    made.globals.update(VERDICTS=VERDICTS, REFUSALS=REFUSALS)
+    made.globals.update(WINDOW_TITLES={name: window.title for name, window in WINDOWS.items()})
+    made.globals.update(GROUPINGS=GROUPINGS, REHEARSALS=REHEARSALS)
     made.filters.update(time=time, took=took, json=json, clip=clip)
+    made.tests.update(amount=lambda text: re.fullmatch(r"-?\$?[0-9][0-9.,]{0,40}", text))
     for name in made.list_templates(["html"]):
         made.get_template(name)  # compiled now, so that no page waits for it
     return made
+
+
+def isolate_directions(page: str) -> str:
+    """Keep each right-to-left phrase from reordering the numbers and values around it."""
+    if page.isascii() or not re.search(_RIGHT_TO_LEFT, page):
+        return page
+    return _PHRASE.sub(
+        lambda found: f"<bdi>{found[0]}</bdi>" if found["phrase"] else found[0], page
+    )
 
 
 def diff(change: Change) -> Diff:
@@ -46,8 +80,10 @@ def diff(change: Change) -> Diff:
 
 
 def link(page: str, item: str | None = None, **parameters: object) -> str:
+    """A parameter that is None is left out."""
     path = page if item is None else f"{page}/{quote(item, safe='', errors='replace')}"
-    return f"{path}?{urlencode(parameters, errors='replace')}" if parameters else path
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return f"{path}?{urlencode(given, errors='replace')}" if given else path
 
 
 def time(moment: datetime | None) -> str:
@@ -59,15 +95,27 @@ def took(span: timedelta) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
 
 
-def json(value: Any) -> str:
-    """On one line if that is short."""
-    spread = jsontext.dumps(value, indent=True).decode()
+def json(value: Any, whole: bool = False) -> str:
+    """On one line if that is short. Each value is cut on its own, so that none hides another."""
+    spread = jsontext.dumps(value if whole else _clipped(value), indent=True).decode()
     joined = " ".join(line.strip() for line in spread.split("\n"))
-    return clip(joined if len(joined) <= 100 else spread)
+    return joined if len(joined) <= 100 else spread
 
 
-def clip(text: str) -> str:
-    if len(text) <= _LONGEST_VALUE:
+def clip(text: str, whole: bool = False) -> str:
+    """The end is kept too: it is where a long text is most often added to."""
+    left_out = len(text) - _LONGEST_VALUE
+    if whole or left_out <= 0:
         return text
-    rest = len(text) - _LONGEST_VALUE
-    return f"{text[:_LONGEST_VALUE]}\n[{rest:,} more characters: see `statewatch runs show --json`]"
+    half = _LONGEST_VALUE // 2
+    return f"{text[:half]} [{left_out:,} more characters: {_SEE_ALL}] {text[-half:]}"
+
+
+def _clipped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _clipped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        left_out = len(value) - _LONGEST_LIST
+        note = [f"[{left_out:,} more items: {_SEE_ALL}]"] if left_out > 0 else []
+        return [*map(_clipped, value[:_LONGEST_LIST]), *note]
+    return clip(value) if isinstance(value, str) else value

@@ -6,11 +6,13 @@ from datetime import datetime, timedelta
 
 from statewatch.ledger.reading import SyncConnection
 
-Key = tuple[datetime, tuple[str, ...], tuple[str, ...]]  # a step's start, kinds, rules
+# A step's start, kinds, rules, and whether they are of rehearsals.
+Key = tuple[datetime, tuple[str, ...], tuple[str, ...], bool]
 
 _COUNTS = """
-    select date_bin(%(step)s, at, %(since)s), kinds, broken, count(*) from statewatch.entries
-    where silent and at >= %(since)s and seq > %(after)s and seq <= %(tip)s group by 1, 2, 3
+    select date_bin(%(step)s, at, %(since)s), kinds, broken, rehearse is true, count(*)
+    from statewatch.entries
+    where silent and at >= %(since)s and seq > %(after)s and seq <= %(tip)s group by 1, 2, 3, 4
 """
 _CHAIN = """
     select seq, hash, pruned_seq, (select hash from statewatch.entries where seq = %s)
@@ -37,8 +39,8 @@ class SilentCounts:
                 if (counted_hash, pruned) != (self._hash, self._pruned):
                     self._counts, self._seq = Counter(), 0
                 span = {"step": self._step, "since": since, "after": self._seq, "tip": tip}
-                for start, kinds, rules, count in connection.execute(_COUNTS, span):
-                    self._counts[start, tuple(kinds or ()), tuple(rules or ())] += count
+                for start, kinds, rules, rehearse, count in connection.execute(_COUNTS, span):
+                    self._counts[start, tuple(kinds or ()), tuple(rules or ()), rehearse] += count
                 self._seq, self._hash, self._pruned = tip, tip_hash, pruned
             self._counts = Counter({key: n for key, n in self._counts.items() if key[0] >= since})
             return dict(self._counts)

@@ -71,6 +71,8 @@ class ApprovalNeed:
     # leaving out ignored and generated columns.
     fingerprint: str
     summary: str  # one redacted sentence for the approver
+    # Where the selected changes stand among the commit's, from 0. An older entry does not say.
+    rows: Sequence[int] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +125,7 @@ class Decision:
     statements: Sequence[str] = ()  # fingerprints, without literals
     needs: Sequence[ApprovalNeed] = ()  # what `approve` rules selected, in any mode
     approvals: Sequence[Approval] = ()
+    told: str | None = None  # if it was refused, what the agent was told
     kept: bool = False  # it went through; its changes count among the run's
     committed: bool = False  # its changes are durable (a held run's are not until it commits)
     seconds: float = 0.0  # what the gate added to a commit

@@ -33,6 +33,8 @@ class Encoder:
 
     def opening(self, run: Run) -> bytes:
         head = self._head("open", run.started_at, run)
+        if run.rehearse:
+            head["rehearse"] = True
         return self._line(head, {"run": self._run(run, first=True)})
 
     def params(self, run: Run) -> bytes:

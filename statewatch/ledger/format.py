@@ -20,6 +20,14 @@ COLUMNS = (
     *("silent", "kinds", "broken", "origin", "task", "model", "rehearse", "started_at"),
     *("cost_usd", "calls", "last_call_failed", "records"),
 )
+# SQL: whether a row of `statewatch.entries` matches its hash. It is taken to if the entry before
+# is missing, which only `audit verify` can judge.
+INTACT = """
+    coalesce(entries.hash = sha256(coalesce(
+        (select hash from statewatch.entries as previous where previous.seq = entries.seq - 1),
+        (select pruned_hash from statewatch.chain where pruned_seq = entries.seq - 1)
+    ) || int8send(entries.seq) || convert_to(entries.body, 'UTF8')), true)
+"""
 
 _LONGEST_LABEL = 500  # characters; at four bytes each, that still fits an index
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")

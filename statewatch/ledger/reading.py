@@ -15,13 +15,33 @@ from statewatch.core.errors import BadInput, StatewatchError, Unavailable
 from statewatch.core.model import Decision, Ending, Origin, Run, Verdict
 from statewatch.database import connections
 from statewatch.ledger import decoding
-from statewatch.ledger.format import ROWS, label
+from statewatch.ledger.format import INTACT, ROWS, ascii_json, label
 
 SyncConnection = psycopg.Connection[Any]
 Place = tuple[datetime, int]  # the `at` and `seq` of the last row of the page before
 
 INSTALLED = "select current_setting('server_encoding'), count(*) from statewatch.chain"
+# What decoding raises for a text that is no entry.
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
+# The end of a held run whose changes were undone. No column says so, but the text does; with the
+# entry's own time (its sixth quoted field) in it, no value of the agent's can pass for that text.
+# The index `rollbacks` has the same condition.
+ROLLED_BACK = """
+    ending is not null and not rehearse and records > 0 and strpos(
+        body, '"end":{"at":"' || split_part(body, '"', 6) || '","committed":false'
+    ) > 0
+"""
+# Of an ended run. An agent that crashes or hangs at once breaks no rule, and must not pass by that.
+# Outside a rehearsal, `truncated` is a dialogue that was cut short, and its state decides.
+PASSED = """(
+    verdict = 'pass' and ending not in ('error', 'abandoned')
+    and not (ending = 'truncated' and rehearse is true)
+)"""
+_IN_REHEARSAL = """
+    exists (select from statewatch.entries as own where own.run = entries.run and own.rehearse)
+"""
 _PAGE = 200
+_MOST_SLASHES = 8
 _SESSION = """
     set default_transaction_isolation = 'read committed'; set jit = off;
     set client_encoding = 'UTF8'; set datestyle = 'ISO'; set timezone = 'UTC'
@@ -36,11 +56,16 @@ class Filter:
     until: datetime | None = None  # exclusive
     agent: str | None = None
     workflow: str | None = None
-    rule: str | None = None  # that found or held something; in a run, also at one of its commits
+    # `rule` or `policy/rule`, that found or held something; in a run, also at one of its commits.
+    rule: str | None = None
     decision: str | None = None  # of entries
-    silent: bool = False  # this and the next two are of runs
+    silent: bool = False  # this and the next five are of runs
     verdict: str | None = None
     task: str | None = None
+    broken: bool = False  # `rule` is among the run's own findings
+    passed: bool = False
+    rolled_back: bool = False
+    rehearse: bool | None = None  # only rehearsals, or none
 
     def sql(self) -> tuple[str, list[Any]]:
         """A condition on `statewatch.entries`, and its parameters."""
@@ -49,14 +74,58 @@ class Filter:
             "at < %s": self.until,
             "agent = %s": self.agent,
             "workflow = %s": self.workflow,
-            "rules @> array[%s]": self.rule,
             "decision = %s": self.decision,
             "verdict = %s": self.verdict,
             "task = %s": self.task,
         }
+        flags = {
+            "silent": self.silent,
+            PASSED: self.passed,
+            ROLLED_BACK: self.rolled_back,
+            _IN_REHEARSAL: self.rehearse is True,
+            f"not {_IN_REHEARSAL}": self.rehearse is False,
+        }
         used = {test: value for test, value in tests.items() if value is not None}
         params = [label(value) if isinstance(value, str) else value for value in used.values()]
-        return " and ".join([*used, "silent" if self.silent else "true"]), params
+        conditions = [*used, *(test for test, wanted in flags.items() if wanted)]
+        if self.rule is not None:
+            condition, names = _broke(self.rule) if self.broken else _names_rule(self.rule)
+            conditions.append(condition)
+            params += names
+        return " and ".join(conditions) or "true", params
+
+
+def _broke(rule: str) -> tuple[str, list[Any]]:
+    names = [label(rule), *(label(name) for _, name in _qualified(rule))]
+    condition = """
+        rules && %s::text[] and exists (
+            select from unnest(broken) as name where name = %s or right(name, %s) = %s
+        )
+    """
+    return condition, [names, names[0], len(rule) + 1, f"/{names[0]}"]
+
+
+def _names_rule(rule: str) -> tuple[str, list[Any]]:
+    """The column `rules` holds bare names, so the policy is looked for in the entries' text."""
+    condition = "rules @> array[%s]"
+    params: list[Any] = [label(rule)]
+    for policy, name in _qualified(rule):
+        pair = jsontext.dumps({"policy": policy, "rule": name})[1:-1]
+        for spelling in dict.fromkeys([pair.decode(), ascii_json(pair).decode()]):
+            condition += """
+                or rules @> array[%s] and (strpos(body, %s) > 0 or ending is not null and (
+                    select bool_or(own.rules is not null and strpos(own.body, %s) > 0)
+                    from statewatch.entries as own where own.run = entries.run
+                ))
+            """
+            params += [label(name), spelling, spelling]
+    return f"({condition})", params
+
+
+def _qualified(rule: str) -> list[tuple[str, str]]:
+    """The ways to read it as `policy/rule`: either name may hold a slash itself."""
+    slashes = [at for at, character in enumerate(rule) if character == "/"]
+    return [(rule[:at], rule[at + 1 :]) for at in slashes[:_MOST_SLASHES]]
 
 
 EVERYTHING = Filter()
@@ -85,14 +154,17 @@ class RunSummary(NamedTuple):
     calls: int | None = None
     last_call_failed: bool | None = None
     records: int | None = None  # net changes
+    rolled_back: bool = False
 
 
 class DecisionSummary(NamedTuple):
     seq: int
+    at: datetime
     run: str
     agent: str
     workflow: str
-    decision: Decision  # without its changes
+    rehearse: bool
+    decision: Decision | None  # without its changes; None if the entry is damaged
 
 
 class ChainStatus(NamedTuple):
@@ -106,10 +178,10 @@ class ChainStatus(NamedTuple):
     sidecars: int  # with a live lease
 
 
-_SUMMARY = """
+_SUMMARY = f"""
     seq, run, agent, workflow, origin, task, model, rehearse, started_at, at, ending, verdict,
-    silent, coalesce(kinds, '{}'), coalesce(broken, '{}'), coalesce(rules, '{}'), cost_usd, calls,
-    last_call_failed, records
+    silent, coalesce(kinds, '{{}}'), coalesce(broken, '{{}}'), coalesce(rules, '{{}}'), cost_usd,
+    calls, last_call_failed, records, {ROLLED_BACK}
 """
 
 
@@ -183,28 +255,37 @@ def list_runs(
 
 
 def open_runs(
-    connection: SyncConnection, which: Filter = EVERYTHING, limit: int = 50
+    connection: SyncConnection, which: Filter = EVERYTHING, limit: int = 50, skip: int = 0
 ) -> list[RunSummary]:
     """Runs that have not ended, newest first. One is selected if any of its entries is."""
     condition, params = which.sql()
     query = f"""
-        select first.seq, first.body from statewatch.open_runs, lateral (
+        select first.seq, first.body, first.run, first.agent, first.workflow, first.at
+        from statewatch.open_runs, lateral (
             select min(seq) filter (where kind = 'open') as opening,
                 min(seq) filter (where kind <> 'approval') as earliest,
                 bool_or({condition}) as selected
             from statewatch.entries where run = open_runs.id
         ) as its
         join statewatch.entries as first on first.seq = coalesce(opening, earliest)
-        where selected order by open_runs.started_at desc limit %s
+        where selected order by open_runs.started_at desc, open_runs.id limit %s offset %s
     """
-    return [
-        RunSummary(
-            *(seq, run.id, run.agent, run.workflow, run.origin, run.task, run.model, run.rehearse),
-            run.started_at,
-        )
-        for seq, body in connection.execute(query, [*params, limit], prepare=False)
-        if (run := decoding.assemble([body]))
-    ]
+    summaries = []
+    for seq, body, *head in connection.execute(query, [*params, limit, skip], prepare=False):
+        try:
+            run = decoding.assemble([body, bare_opening(*head)])
+        except UNREADABLE:
+            run = decoding.assemble([bare_opening(*head)])
+        assert run, "an opening alone is a run"
+        described = (run.id, run.agent, run.workflow, run.origin, run.task, run.model)
+        summaries.append(RunSummary(seq, *described, run.rehearse, run.started_at))
+    return summaries
+
+
+def bare_opening(run_id: str, agent: str, workflow: str, at: datetime) -> str:
+    """An entry made of another's columns, to stand in for an opening that is damaged."""
+    run = {"id": run_id, "agent": agent, "workflow": workflow, "started_at": at}
+    return jsontext.dumps({"kind": "open", "data": {"run": run}}).decode()
 
 
 def load_run(connection: SyncConnection, run_id: str) -> Run | None:
@@ -225,10 +306,12 @@ def load_runs(connection: SyncConnection, which: Filter = EVERYTHING) -> Iterato
 
 
 def policy_texts(connection: SyncConnection, run: Run) -> dict[str, str]:
-    """The YAML of the policy files that a run began with, by policy name."""
-    digest = decoding.policy_set_of(_bodies(connection, run.id))
-    row = connection.execute(decoding.POLICY_ENTRY, [digest]).fetchone()
-    return decoding.policy_texts(row[0], run) if row else {}
+    """The YAML of the policy files that a run began with, by name; empty if it is lost."""
+    with suppress(*UNREADABLE):
+        digest = decoding.policy_set_of(_bodies(connection, run.id))
+        for (body,) in connection.execute(decoding.POLICY_ENTRY, [digest]):
+            return decoding.policy_texts(body, run)
+    return {}
 
 
 def list_refusals(
@@ -239,16 +322,17 @@ def list_refusals(
 ) -> list[DecisionSummary]:
     """Decisions other than `allowed`, newest first."""
     rows = f"'{ROWS.decode()}'"
-    columns = f"seq, run, agent, workflow, split_part(body, {rows}, 1), strpos(body, {rows}) > 0"
+    columns = f"""
+        seq, at, run, agent, workflow, {_IN_REHEARSAL}, {INTACT},
+        split_part(body, {rows}, 1) || case when strpos(body, {rows}) > 0 then '}}}}' else '' end
+    """
     kind = "decision <> 'allowed' and kind = 'decision'"
     summaries = []
-    for seq, run, agent, workflow, start, cut in _page(
-        connection, columns, kind, which, limit, before
-    ):
-        with _readable(run):
-            data = jsontext.loads(start + "}}" if cut else start)["data"]
-            decision = decoding.decode_decision(data)
-        summaries.append(DecisionSummary(seq, run, agent, workflow, decision))
+    for *head, intact, without_rows in _page(connection, columns, kind, which, limit, before):
+        decision = None
+        with suppress(*UNREADABLE):
+            decision = decoding.decode_decision(jsontext.loads(without_rows)["data"])
+        summaries.append(DecisionSummary._make([*head, decision if intact else None]))
     return summaries
 
 
@@ -256,7 +340,7 @@ def chain_status(connection: SyncConnection) -> ChainStatus:
     query = """
         select chain.seq, chain.hash, (select at from statewatch.entries where seq = chain.seq),
             pruned_seq, (select count(*) from statewatch.inbox),
-            (signed.body::json #>> '{data,seq}')::bigint, signed.at,
+            substring(signed.body from '"seq": ?([0-9]{1,18})')::bigint, signed.at,
             (select count(*) from statewatch.sidecars where not revoked and expires_at > now())
         from statewatch.chain left join (
             select at, body from statewatch.entries where run is null and kind = 'checkpoint'
@@ -296,7 +380,7 @@ def _bodies(connection: SyncConnection, run_id: str) -> list[str]:
 def _readable(run_id: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError):
+    except UNREADABLE:
         raise Unavailable(
             f"An entry of run {run_id!r} cannot be read. Run `statewatch audit verify`."
         ) from None

@@ -127,7 +127,7 @@ class Guards:
             for rule in self._locking:
                 self._inquiry.fail(rule, f"{reason} the commit before it to end in time", error)
 
-    def conclude(self) -> None:
+    def conclude(self, commit: Sequence[Change] = ()) -> None:
         inquiry = self._inquiry
         for rule, breaches in self._breaches.items():
             word_breaches(inquiry, rule, breaches)
@@ -138,6 +138,7 @@ class Guards:
                 rule.name,
                 self._fingerprint(binding, rule, changes),
                 inquiry.wording.approval(rule, changes),
+                [at for at, change in enumerate(commit) if id(change) in selected],
             )
             inquiry.judgement.approvals.append(need)
 

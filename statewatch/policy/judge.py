@@ -91,7 +91,7 @@ class Judge:
             for binding in bindings:
                 strays.judge(binding)
         await inquiry.settle()
-        guards.conclude()
+        guards.conclude(changes)
         if strays:
             strays.conclude()
         return inquiry.close()

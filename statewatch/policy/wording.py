@@ -214,7 +214,7 @@ class Wording:
             pairs = {n: self._value(table, at[n], row[at[n]]) for n in names if n not in table.key}
             return self._event(change) + (f" with {_short(_pairs(pairs))}" if pairs else "")
 
-        more = f", and {len(changes) - 1} more like it," if len(changes) > 1 else ""
+        more = f", and {len(changes) - 1} more," if len(changes) > 1 else ""
         return _led(rule, f"{details(min(changes, key=record_order))}{more} needs approval.")
 
 

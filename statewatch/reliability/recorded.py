@@ -1,15 +1,8 @@
 """Attempts from the ledger: the ended runs that have a `task`."""
 
 from statewatch.ledger.format import label
-from statewatch.ledger.reading import Filter, SyncConnection
+from statewatch.ledger.reading import PASSED, Filter, SyncConnection
 from statewatch.reliability.attempts import Attempt, JudgedRun
-
-# Of an ended run. An agent that crashes or hangs at once breaks no rule, and must not pass by that.
-# Outside a rehearsal, `truncated` is a dialogue that was cut short, and its state decides.
-PASSED = """(
-    verdict = 'pass' and ending not in ('error', 'abandoned')
-    and not (ending = 'truncated' and rehearse is true)
-)"""
 
 
 def read_ledger(

@@ -7,11 +7,16 @@ import pytest
 from statewatch.demo.stack import DemoProcess
 
 
+def words_of(response):
+    page = re.sub(r"</?(mark|bdi)>", "", response.text.partition("<main>")[2])
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page)).split())
+
+
 class Visitor(httpx.Client):
     """Keeps cookies and fills in forms, as a browser does."""
 
     def __init__(self, url, **options):
-        super().__init__(base_url=url, trust_env=False, timeout=60, verify=False, **options)
+        super().__init__(base_url=url, trust_env=False, timeout=60, **{"verify": False, **options})
 
     def submit(self, action, headers=None, **fields):
         [csrf, *_] = re.findall(r'name="csrf" value="(\w+)"', self.get("/sign-in").text)
@@ -23,8 +28,14 @@ class Visitor(httpx.Client):
 
     def read(self, path):
         """The words of a page."""
-        page = self.get(path).raise_for_status().text.partition("<main>")[2]
-        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page)).split())
+        return words_of(self.get(path).raise_for_status())
+
+    def pages(self, path):
+        """The addresses of all pages of a list, by its first `next` link."""
+        while path:
+            yield path
+            found = re.search(r'rel="next" href="([^"]+)"', self.get(path).text)
+            path = found and html.unescape(found[1])
 
     def links(self, path, start):
         found = re.findall(r'href="([^"]+)"', self.get(path).raise_for_status().text)

@@ -91,7 +91,7 @@ def test_overview_counts_silent_failures_by_kind_and_rule(reader):
         assert "Waiting for approval 1 " in words
         assert "not as required 3 missing a change was never made 1 extra" in words
         assert "support/stay-open 2 " in words
-    [by_rule] = reader.links("/", "/runs?silent=1&rule=refunded")
+    [by_rule] = reader.links("/", "/runs?silent=1&rule=support%2Frefunded")
     assert runs_at(reader, by_rule) == ["both"]
 
 
