@@ -1,5 +1,6 @@
 """The checks of `statewatch doctor`. They change nothing."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,10 @@ from statewatch.config.settings import Settings
 from statewatch.core.errors import StatewatchError
 from statewatch.database import checks
 from statewatch.database.application import ApplicationDatabase
+from statewatch.database.connections import connect, query_failed
+from statewatch.database.survey import Survey, survey
+from statewatch.gate.upstream import LoginFailed, Upstream
+from statewatch.ledger.sealer import sealing_problems
 from statewatch.mcp.probes import virtual_tables
 from statewatch.policy import load_policies
 from statewatch.policy.checking import check_against
@@ -24,46 +29,68 @@ class Diagnosis:
 async def diagnose(settings: Settings) -> list[Diagnosis]:
     database = ApplicationDatabase.of(settings, virtual_tables(settings))
     try:
-        results = await _database(database) if settings.database else []
-        usable = not any(result.problems for result in results[:2])
+        results, usable = await _database(database) if settings.database else ([], True)
         results.append(await _ledger(settings, database if settings.database and usable else None))
         return [*results, await _policies(settings, database if usable else None)]
     finally:
         await database.close()
 
 
-async def _database(database: ApplicationDatabase) -> list[Diagnosis]:
+async def _database(database: ApplicationDatabase) -> tuple[list[Diagnosis], bool]:
+    """With whether `serve` would start on it."""
     try:
+        if pooled := await checks.pooler_problems(database.own.url, "the database"):
+            return [Diagnosis("database", problems=list(map(str, pooled)))], False
         async with database.own.use() as connection:
-            info = connection.info
-            reached = Diagnosis("database", f"{info.dbname} as {info.user}")
             problems = await checks.installation_problems(connection)
-            role = Diagnosis(
-                "role", "gated, and unable to switch capture off", list(map(str, problems))
-            )
-            fix = checks.init_command(info.user)
+            cursor = await connection.execute("select current_database(), session_user")
+            [(name, role)] = await cursor.fetchall()
+        reached = Diagnosis("database", f"{name} as {role}", await _gate_login_problems(database))
         if problems:
-            return [reached, role]
+            return [reached, Diagnosis("role", problems=list(map(str, problems)))], False
         await database.load(always=True)
+        found = await asyncio.to_thread(_survey, database, role)
     except StatewatchError as error:
-        return [Diagnosis("database", problems=[str(error)])]
-    drift = [
-        f"The table {table} has no capture, so a write to it cannot be judged. {fix} (with "
-        "--schema if it lies in another schema). If it is a foreign table or an extension's, "
-        "revoke the role's right to write to it."
-        for table in database.unwatched
-    ]
-    return [reached, role, Diagnosis("capture", f"{len(database.catalog.tables)} tables", drift)]
+        return [Diagnosis("database", problems=[str(error)])], False
+    rights = list(map(str, found.lacking_rights))
+    tables = f"{len(database.catalog.tables)} tables"
+    if found.excluded:
+        tables += f", and {found.excluded} left unwatched on purpose"
+    return [
+        reached,
+        Diagnosis("role", "gated, and unable to switch capture off", rights),
+        Diagnosis("capture", tables, found.lacking_capture),
+    ], True
+
+
+async def _gate_login_problems(database: ApplicationDatabase) -> list[str]:
+    """The gate does not log in through libpq, so it can fail where libpq does not."""
+    upstream = Upstream(await database.own.options(), is_pooled=database.own.is_pooled)
+    try:
+        backend, _ = await upstream.connect({})
+    except LoginFailed as error:
+        return [f"The gate cannot log in to the database: {error}."]
+    backend.close()
+    return []
+
+
+def _survey(database: ApplicationDatabase, role: str) -> Survey:
+    with connect(database.own.url) as connection:
+        try:
+            connection.execute("set role none")
+            return survey(connection, role, database.catalog.schemas)
+        except psycopg.Error as error:
+            raise query_failed(error) from None
 
 
 async def _ledger(settings: Settings, database: ApplicationDatabase | None) -> Diagnosis:
+    url = settings.ledger.get_secret_value()
     try:
-        problems = await checks.ledger_problems(
-            settings.ledger.get_secret_value(), database.own if database else None
-        )
+        problems = await checks.ledger_problems(url, database.own if database else None)
+        problems = problems or await sealing_problems(url)
     except (StatewatchError, psycopg.Error) as error:
         return Diagnosis("ledger", problems=[str(error)])
-    return Diagnosis("ledger", "reachable and writable", list(map(str, problems)))
+    return Diagnosis("ledger", "takes entries and seals them", list(map(str, problems)))
 
 
 async def _policies(settings: Settings, database: ApplicationDatabase | None) -> Diagnosis:

@@ -122,8 +122,7 @@ class Sidecar:
         return relay
 
     async def _check_database(self) -> None:
-        async with self._database.own.use() as connection:
-            problems = await checks.installation_problems(connection)
+        problems = await checks.database_problems(self._database.own)
         ledger = self._settings.ledger.get_secret_value()
         problems = problems or await checks.ledger_problems(ledger, self._database.own)
         if problems:

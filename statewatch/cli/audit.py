@@ -169,6 +169,11 @@ def _print_report(report: "Report", as_json: bool) -> None:
         print_json({"ok": report.ok, **asdict(report)})
     elif not report.ok:
         typer.echo(f"FAILED. {report.problem}")
+    elif not report.entries and report.unsealed:
+        typer.echo(
+            f"Nothing was checked: all {report.unsealed:,} writes still wait to be sealed. "
+            "If a sidecar is running, statewatch doctor says why."
+        )
     elif not report.entries:
         typer.echo("OK. The ledger has no sealed entries yet.")
     else:

@@ -12,7 +12,7 @@ from statewatch.config.settings import Settings
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed, Unavailable
 from statewatch.core.records import Catalog, Change, Row, Table
-from statewatch.database import checks
+from statewatch.database import coverage
 from statewatch.database.catalog import Relation, catalog_of, read_relations
 from statewatch.database.connections import Connection, OwnConnection
 from statewatch.database.images import Images, changes_from
@@ -65,6 +65,7 @@ class ApplicationDatabase:
         self.catalog: Catalog = catalog_of({}, ("public",), virtual)
         self.search_path = search_path(self.catalog.schemas)
         self.unwatched: Sequence[str] = ()  # tables that the role can write without capture
+        self._remedies: dict[str, str] = {}  # by table, until the catalog changes
         self.reads_may_write = False
         self.reachable = True
 
@@ -108,13 +109,25 @@ class ApplicationDatabase:
             if version == self._version and not always:
                 return
             (schemas,) = await _one(connection, "select statewatch.watched_schemas()::text[]")
+            excluded, self.unwatched = await coverage.read_gaps(connection)
             self._relations = await read_relations(connection, self._relations)
-            catalog = catalog_of(self._relations, schemas or self.catalog.schemas, self._virtual)
+            # A rule on an excluded table could never apply, so policies do not get to name one.
+            watched = {oid: one for oid, one in self._relations.items() if oid not in excluded}
+            catalog = catalog_of(watched, schemas or self.catalog.schemas, self._virtual)
             if (catalog.tables, catalog.schemas) != (self.catalog.tables, self.catalog.schemas):
                 self.catalog, self.search_path = catalog, search_path(catalog.schemas)
-            self.unwatched = await checks.unwatched_tables(connection)
+            self._remedies.clear()
             (self.reads_may_write,) = await _one(connection, _HIDDEN_CALLS)
             self._version = version
+
+    async def remedy(self, table: str) -> str:
+        """What makes a write to this table, which has no capture, pass."""
+        if table not in self._remedies:
+            with suppress(Unavailable):
+                async with self.own.use() as connection:
+                    if found := await coverage.read_remedy(connection, table):
+                        self._remedies[table] = found
+        return self._remedies.get(table, "The owner must run statewatch init")
 
     async def changes(self, images: Sequence[Images]) -> list[Change]:
         """The caller's transaction has these tables locked, so the catalog cannot move on."""

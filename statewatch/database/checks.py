@@ -1,48 +1,62 @@
-"""Whether capture and the ledger are installed, and cover what the gated role can write."""
+"""What keeps `serve` from starting: a pooler in the way, or an install that is not sound."""
 
 import secrets
-import shlex
 from typing import Any
 
-from statewatch.database.connections import Connection, OwnConnection, connect_async
-from statewatch.database.install import migrations
+from statewatch.database.connections import Connection, OwnConnection, connect_async, server_process
+from statewatch.database.coverage import EXCLUDED, init_command
 from statewatch.database.powers import SetupProblem, explain_powers, powers_query
+from statewatch.database.schema import LEDGER_ROLE, migrations
 
-_INSTALLED = "select from pg_proc where oid = to_regproc('statewatch.applied_migrations')"
-_UNWATCHED = """
-with mine as (select oid from pg_roles where pg_has_role(session_user, oid, 'member'))
-select c.oid::regclass::text from pg_class c
-where c.relkind in ('r', 'f') and c.relpersistence <> 't' and c.oid >= 16384
-    and c.relnamespace <> 'statewatch'::regnamespace
-    and c.oid not in (
-        select tgrelid from pg_trigger
-        where tgname = (select statewatch.trigger_name(session_user)) and tgenabled = 'A'
-    )
-    and (
-        (c.relkind = 'r' and c.relnamespace in (
-            select oid from pg_namespace where nspname = any (statewatch.watched_schemas())
-        ) and not exists (
-            select from pg_depend
-            where classid = 'pg_class'::regclass and objid = c.oid and deptype = 'e'
-        ))
-        or exists (
-            select from mine m
-            where has_any_column_privilege(m.oid, c.oid, 'insert, update')
-                or has_table_privilege(m.oid, c.oid, 'delete')
-        )
-    )
-order by 1
+# Whether the schema is there, and whether this role may use it.
+_INSTALLED = """
+select has_schema_privilege(n.oid, 'usage') from pg_namespace n join pg_proc on pronamespace = n.oid
+where nspname = 'statewatch' and proname = 'applied_migrations'
 """
+_LOST_RIGHTS = "The schema statewatch lacks its grants, as after a restore without them."
+
+
+async def pooler_problems(url: str, what: str) -> list[SetupProblem]:
+    """Raises Unavailable. It sets nothing, since a pooler would pass that on to other clients."""
+    async with await connect_async(url, what) as one:
+        if await server_process(one) == one.info.backend_pid:
+            return []
+        # In session mode each connection keeps a process of its own. A pool that hands out its
+        # last process gives both the same, and one that goes round gives each several.
+        async with await connect_async(url, what) as other:
+            order = (one, other, other, one, one, other)
+            pairs = {(turn is one, await server_process(turn)) for turn in order}
+    if len(pairs) == len({process for _, process in pairs}) == 2:
+        return []
+    cause = f"The URL of {what} leads to a pooler in transaction mode, which mixes up sessions."
+    fix = (
+        "Connect directly or in session mode: PgBouncer's pool_mode = session, Supabase's port "
+        "5432, Neon's host without -pooler."
+    )
+    return [SetupProblem(cause, fix)]
+
+
+async def database_problems(application: OwnConnection) -> list[SetupProblem]:
+    """Raises Unavailable. The connection is the gated role's."""
+    if pooled := await pooler_problems(application.url, "the database"):
+        return pooled
+    async with application.use() as connection:
+        return await installation_problems(connection)
 
 
 async def installation_problems(connection: Connection) -> list[SetupProblem]:
-    """What keeps `serve` from starting. The connection is the gated role's."""
-    user = connection.info.user
+    # Not the login's name, which a pooler may map to another role.
+    [(user, is_standby)] = await _rows(connection, "select session_user, pg_is_in_recovery()")
     init = init_command(user)
-    if not await _rows(connection, _INSTALLED):
+    if is_standby:
+        return [SetupProblem("The database is a standby.", "Give --database the primary.")]
+    installed = await _rows(connection, _INSTALLED)
+    if not installed:
         unfit = await _rows(connection, *powers_query(user, ["public"]))
         cause = f"statewatch is not set up in database {connection.info.dbname}."
         return [SetupProblem(cause, init_command("NEW_ROLE") if unfit else init)]
+    if installed == [(False,)]:
+        return [SetupProblem(_LOST_RIGHTS, init)]
     [(applied, schemas, guarded)] = await _rows(
         connection,
         "select statewatch.applied_migrations(), statewatch.watched_schemas()::text[], exists ("
@@ -51,8 +65,9 @@ async def installation_problems(connection: Connection) -> list[SetupProblem]:
     )
     if set(migrations()) - set(applied):
         return [SetupProblem("An older statewatch set up this database.", init)]
-    if powers := await _rows(connection, *powers_query(user, schemas or ["public"])):
-        return explain_powers(powers)
+    excluded = [oid for (oid,) in await _rows(connection, EXCLUDED, {"role": user})]
+    if powers := await _rows(connection, *powers_query(user, schemas or ["public"], excluded)):
+        return explain_powers(powers, user)
     if schemas is None:
         return [SetupProblem(f"The role {user} is not gated.", init)]
     if not guarded:
@@ -62,17 +77,25 @@ async def installation_problems(connection: Connection) -> list[SetupProblem]:
 
 async def ledger_problems(url: str, application: OwnConnection | None) -> list[SetupProblem]:
     """Raises Unavailable. `application` is given once it is known to be set up."""
+    if pooled := await pooler_problems(url, "the ledger"):
+        return pooled
     same = "A change and its record are one transaction: give --ledger the database of --database."
     async with await connect_async(url, "the ledger") as ledger:
-        if not await _rows(ledger, _INSTALLED):
+        installed = await _rows(ledger, _INSTALLED)
+        if not installed:
             cause = f"There is no ledger in database {ledger.info.dbname}."
             return [SetupProblem(cause, same if application else init_command("ROLE"))]
-        [(writable,)] = await _rows(
-            ledger, "select has_table_privilege(to_regclass('statewatch.gate_keys'), 'insert')"
+        if installed == [(False,)]:
+            return [SetupProblem(_LOST_RIGHTS, init_command("ROLE"))]
+        [(user, writable)] = await _rows(
+            ledger,
+            "select session_user, "
+            "has_table_privilege(to_regclass('statewatch.gate_keys'), 'insert')",
         )
         if not writable:
-            cause = f"The role {ledger.info.user} cannot write the ledger."
-            return [SetupProblem(cause, "Give --ledger the login statewatch_ledger.")]
+            cause = f"The role {user} cannot write the ledger."
+            fix = "Give --ledger the login statewatch_ledger."
+            return [SetupProblem(cause, init_command("ROLE") if user == LEDGER_ROLE else fix)]
         if application is None:
             return []
         # An advisory lock is seen in its own database and nowhere else.
@@ -82,16 +105,6 @@ async def ledger_problems(url: str, application: OwnConnection | None) -> list[S
             [(free,)] = await _rows(connection, "select pg_try_advisory_xact_lock(%s)", [key])
     cause = "--ledger and --database lead to different databases."
     return [SetupProblem(cause, same)] if free else []
-
-
-def init_command(role: str) -> str:
-    command = f"statewatch init --database OWNER_URL --role {shlex.quote(role)}"
-    return f"As the tables' owner, run: {command}"
-
-
-async def unwatched_tables(connection: Connection) -> list[str]:
-    """Tables without capture that are in a watched schema, or that the role can write."""
-    return [name for (name,) in await _rows(connection, _UNWATCHED)]
 
 
 async def _rows(connection: Connection, query: str, params: Any = None) -> list[Any]:

@@ -12,6 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 from statewatch.core.errors import BadInput, Unavailable
 
 Connection = psycopg.AsyncConnection[Any]
+SyncConnection = psycopg.Connection[Any]
 
 _DEFAULTS = {"connect_timeout": "10", "application_name": "statewatch"}
 # An unescaped @ or / in a password puts the rest of it where the host or the database should be.
@@ -41,7 +42,7 @@ def _is_address(given: dict[str, Any]) -> bool:
         return False
 
 
-def connect(url: str, what: str = "the database") -> psycopg.Connection[Any]:
+def connect(url: str, what: str = "the database") -> SyncConnection:
     try:
         return psycopg.connect(autocommit=True, **connection_options(url, what))
     except psycopg.Error as error:
@@ -64,13 +65,29 @@ def unreachable(error: psycopg.Error, what: str) -> Unavailable:
     return Unavailable(f"Cannot connect to {what}: {cause}. {fix}")
 
 
+def query_failed(error: psycopg.Error) -> Unavailable:
+    cause = error.diag.message_primary or "the connection was lost"
+    return Unavailable(f"Cannot query the database: {cause}.")
+
+
+async def server_process(connection: Connection) -> int:
+    """The id of the process that serves the connection now. A pooler's greeting makes one up."""
+    try:
+        cursor = await connection.execute("select pg_catalog.pg_backend_pid()", prepare=False)
+    except psycopg.Error as error:
+        raise query_failed(error) from None
+    [(pid,)] = await cursor.fetchall()
+    return int(pid)
+
+
 class OwnConnection:
     """One connection, used in turn, that comes back by itself."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
+        self.url = url
         self._connection: Connection | None = None
         self.lock = asyncio.Lock()
+        self.is_pooled = False  # something between here and PostgreSQL answers the login
 
     @asynccontextmanager
     async def use(self) -> AsyncIterator[Connection]:
@@ -81,11 +98,10 @@ class OwnConnection:
                     self._connection = await self._connect()
                 yield self._connection
             except psycopg.Error as error:
-                cause = error.diag.message_primary or "the connection was lost"
-                raise Unavailable(f"Cannot query the database: {cause}.") from None
+                raise query_failed(error) from None
 
     async def _connect(self) -> Connection:
-        connection = await connect_async(self._url)
+        connection = await connect_async(self.url)
         try:
             # The gated role can change its own defaults.
             await connection.execute(
@@ -93,13 +109,17 @@ class OwnConnection:
                 "set statement_timeout = '30s'; set idle_session_timeout = 0; "
                 "set default_transaction_isolation = 'read committed'"
             )
+            self.is_pooled = await server_process(connection) != connection.info.backend_pid
         except BaseException:
             await connection.close()
             raise
         return connection
 
     async def options(self) -> dict[str, str]:
-        """Its settings as libpq resolved them, with the host that it chose."""
+        """Its settings as libpq resolved them, with the host that it chose.
+
+        A password from the password file is not among them, since that may change.
+        """
         connection = self._connection
         if connection is None or connection.closed or not self.lock.locked():
             async with self.use() as connection:
@@ -107,7 +127,7 @@ class OwnConnection:
         info = connection.info
         given = {o.keyword.decode(): o.val.decode() for o in connection.pgconn.info if o.val}
         chosen = {"host": info.host, "hostaddr": info.hostaddr, "port": str(info.port)}
-        return given | chosen | {"password": info.password}
+        return given | chosen
 
     async def close(self) -> None:
         if self._connection:

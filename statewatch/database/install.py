@@ -1,47 +1,63 @@
-"""`statewatch init`: one SQL script that installs, upgrades or removes everything at once."""
+"""`statewatch init`: planning the transactions that install, upgrade, repair or remove it all.
+
+A plan starts from what the database holds, and each stage leaves a sound state: a table that is not
+reached yet has no capture, which the gate notices. So `init` can stop anywhere and be run again.
+"""
 
 import secrets
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from importlib import resources
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import psycopg
-from psycopg import sql
 
 from statewatch.core.errors import BadInput
-from statewatch.database.connections import connect
-
-LEDGER_ROLE = "statewatch_ledger"
-
-# What the gate calls in a client's session, whatever role the client has set. Those that matter
-# demand a sidecar's secret.
-PUBLIC_FUNCTIONS = (
-    "take",
-    "record",
-    "take_locks",
-    "look_again",
-    "end_turn",
-    "watched_schemas",
-    "is_watched",
-    "trigger_name",
-    "applied_migrations",
+from statewatch.database import schema, watching
+from statewatch.database.cautions import cautions
+from statewatch.database.connections import SyncConnection, connect
+from statewatch.database.inventory import InventoryItem, read_inventory
+from statewatch.database.reach import Reach
+from statewatch.database.schema import LEDGER_ROLE, SchemaState
+from statewatch.database.selection import TableChoice, TableGlob, glob_for
+from statewatch.database.stages import (
+    Name,
+    NewRole,
+    Stage,
+    StageEvent,
+    StageRunner,
+    failure,
+    reading,
+    statement,
 )
-_PREAMBLE = """\
--- A busy table makes this fail instead of queueing the application's traffic behind it.
-set local lock_timeout = '10s';
-set local search_path = pg_catalog, pg_temp;
-set local client_encoding = 'UTF8';
-do $$ begin perform pg_advisory_xact_lock(hashtext('statewatch init')); end $$;"""
-_MIGRATIONS = """\
-create table statewatch.migrations (
-    name text primary key,
-    applied_at timestamptz not null default now()
-);
-create function statewatch.applied_migrations() returns text[]
-language sql stable security definer
-return array(select name from statewatch.migrations);"""
+
+_ONE_AT_A_TIME = """
+set local idle_in_transaction_session_timeout = 0;
+set local lock_timeout = 0;
+select pg_advisory_xact_lock(hashtext('statewatch init'))
+"""
+_EARLIER = """
+select schemas::text[], managed, true from statewatch.gated_roles where role = %(role)s
+union all select schemas::text[], managed, false from statewatch.former_roles where role = %(role)s
+"""
+_GATE_ROLE = """\
+delete from statewatch.former_roles where role = {0};
+insert into statewatch.gated_roles values ({0}, {1}, {2})
+on conflict (role) do update set schemas = excluded.schemas, managed = excluded.managed;
+delete from statewatch.table_globs where role = {0};"""
+_UNGATE_ROLE = """\
+with removed as (delete from statewatch.gated_roles where role = {} returning *)
+insert into statewatch.former_roles table removed;"""
+_GUARD_IS_OFF = """
+select from pg_trigger
+where tgrelid = to_regclass('statewatch.unjudged') and tgname = 'commit_guard' and tgenabled <> 'A'
+"""
+# Policy SQL casts values to their columns' types, which takes the use of those types' schema.
+_SCHEMAS_WITH_TYPES = """
+select nspname from pg_type t join pg_namespace n on n.oid = typnamespace
+where typtype in ('b', 'd', 'e', 'r') and typelem = 0
+    or typrelid in (select oid from pg_class where relkind = 'c')
+"""
 
 
 @dataclass(frozen=True)
@@ -50,25 +66,35 @@ class Installation:
     schemas: Sequence[str] = ()  # added to those already watched; `public` if there are none
     role_password: str | None = None  # for a role that has to be created
     ledger_password: str | None = None
+    # Globs of `[schema.]table`, added to those given before.
+    tables: Sequence[str] = ()
+    excluded: Sequence[str] = ()
+    ungranted: Sequence[str] = ()
+    reset: bool = False  # forget the earlier `tables` and `excluded`
 
 
 @dataclass(frozen=True)
 class Plan:
-    script: str
+    opening: Sequence[Stage] = ()  # in this order
+    tables: Sequence[Stage] = ()  # then these, in any order
+    closing: Sequence[Stage] = ()
+    choice: TableChoice = field(default_factory=TableChoice)
     migrations: Sequence[str] = ()
-    created_roles: Sequence[str] = ()
-    generated_passwords: Sequence[tuple[str, str]] = ()
+    notes: Sequence[str] = ()  # to be said before anything changes
+    plain_passwords: bool = False  # the server takes no hash
+    refusal: str | None = None  # why this connection cannot apply it, though a superuser could
 
+    @property
+    def stages(self) -> list[Stage]:
+        return [*self.opening, *self.tables, *self.closing]
 
-def migrations() -> dict[str, str]:
-    """The SQL of each migration by name, in the order in which they apply."""
-    found = [
-        (file.name, f"{room}/{file.name}", file.read_text(encoding="utf-8"))
-        for room in ("database", "ledger")
-        for file in (resources.files("statewatch") / room / "migrations").iterdir()
-        if file.name.endswith(".sql")
-    ]
-    return {name: text for _, name, text in sorted(found)}
+    @property
+    def new_roles(self) -> list[NewRole]:
+        return [role for stage in self.opening for role in stage.roles]
+
+    def script(self) -> str:
+        bodies = [stage.script(plain_passwords=self.plain_passwords) for stage in self.stages]
+        return "\n\n".join(f"begin;\n{body}\ncommit;" for body in bodies)
 
 
 def install(owner_url: str, wanted: Installation) -> Plan:
@@ -79,144 +105,254 @@ def install(owner_url: str, wanted: Installation) -> Plan:
 
 
 @contextmanager
-def session(owner_url: str) -> Iterator[psycopg.Connection[Any]]:
-    """One transaction to plan and apply in. Another `init` waits for it, and plans afresh."""
-    with connect(owner_url) as connection:
-        connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+def session(owner_url: str) -> Iterator[SyncConnection]:
+    """A connection to plan and apply on. Another `init` waits for it, and plans afresh.
+
+    Nothing outlasts a transaction, not even the lock, so this works through any pooler.
+    """
+    with connect(owner_url) as turn, connect(owner_url) as connection:
+        connection.prepare_threshold = None
         try:
-            with connection.transaction():
-                connection.execute(_PREAMBLE)
+            with reading(turn):
+                turn.execute(_ONE_AT_A_TIME)
                 yield connection
         except psycopg.Error as error:
-            raise _failure(error, ()) from None
+            raise failure(error, None, has_changed=False) from None
 
 
-def plan_install(connection: psycopg.Connection[Any], wanted: Installation) -> Plan:
-    _check_request(connection, wanted)
-    keeper, applied = _installed(connection)
-    known = migrations()
-    if newer := sorted(set(applied or ()) - set(known)):
-        raise BadInput(
-            f"A newer statewatch set up this database (migration {newer[0]}). Upgrade this one."
-        )
-    parts = [_PREAMBLE]
-    created, generated = [], []
-    for role, given in (wanted.role, wanted.role_password), (LEDGER_ROLE, wanted.ledger_password):
-        if not connection.execute("select from pg_roles where rolname = %s", [role]).rowcount:
-            password = given or secrets.token_urlsafe(24)
-            created.append(role)
-            generated += [] if given else [(role, password)]
-            verifier = connection.pgconn.encrypt_password(
-                password.encode(errors="surrogateescape"), role.encode(), b"scram-sha-256"
-            )
-            parts.append(_sql("create role {} login password {};", role, verifier.decode()))
-    if applied is None:
-        parts.append(_sql("create schema statewatch authorization {};", keeper))
-    # Whoever runs the script, one role owns all that it makes, and can upgrade it later.
-    parts += [_sql("set local role {};", keeper)] + [_MIGRATIONS] * (applied is None)
-    due = [name for name in known if name not in (applied or ())]
-    for name in due:
-        parts += [known[name], f"insert into statewatch.migrations values ('{name}');"]
-    functions = ",\n    ".join(f"statewatch.{name}" for name in PUBLIC_FUNCTIONS)
-    parts += [
-        "set local role to default;",
-        _call("watch", wanted.role, list(wanted.schemas), wanted.role in created, bool(due)),
-        "grant usage on schema statewatch to public;",
-        f"grant execute on function\n    {functions}\nto public;",
-    ]
-    return Plan("\n\n".join(parts), due, created, generated)
+def apply(
+    connection: SyncConnection,
+    plan: Plan,
+    wait_seconds: float = 60,
+    listener: Callable[[StageEvent], None] = lambda _: None,
+) -> None:
+    if plan.refusal:
+        raise BadInput(f"Nothing was changed: {plan.refusal}")
+    runner = StageRunner(connection, wait_seconds, listener, plain_passwords=plan.plain_passwords)
+    for stage in plan.opening:
+        runner.run([stage])
+    runner.run(plan.tables)
+    runner.run(plan.closing)
 
 
-def plan_removal(connection: psycopg.Connection[Any], role: str) -> Plan:
+def plan_install(connection: SyncConnection, wanted: Installation) -> Plan:
+    with reading(connection):
+        _check_request(connection, wanted)
+        return _Planner(connection, wanted).plan()
+
+
+def plan_removal(connection: SyncConnection, role: str) -> Plan:
+    """It needs no migration, so it also removes what another version installed."""
     _check_name("--role", role)
-    gated = "select from statewatch.gated_roles where role = %s"
-    if _installed(connection)[1] is None or not connection.execute(gated, [role]).rowcount:
-        return Plan("")
-    return Plan(f"{_PREAMBLE}\n\n{_call('unwatch', role)}")
-
-
-def apply(connection: psycopg.Connection[Any], plan: Plan) -> None:
-    try:
-        connection.execute(plan.script.encode())
-    except psycopg.Error as error:
-        raise _failure(error, plan.created_roles) from None
-
-
-def coverage(connection: psycopg.Connection[Any], role: str) -> tuple[int, list[str]]:
-    """How many tables are watched for the role, and in which schemas."""
-    [(tables, schemas)] = connection.execute(
-        "select (select count(*) from pg_trigger where tgname = statewatch.trigger_name(role) "
-        "and tgparentid = 0), schemas::text[] from statewatch.gated_roles where role = %s",
-        [role],
-    )
-    return tables, schemas
-
-
-def _failure(error: psycopg.Error, new_roles: Sequence[str]) -> BadInput:
-    cause, fix = error.diag.message_primary, error.diag.message_hint or ""
-    if cause is None:
-        return BadInput("The connection was lost. Run this again: it does all or nothing.")
-    if isinstance(error, psycopg.errors.LockNotAvailable | psycopg.errors.DeadlockDetected):
-        fix = "A long transaction is using a watched table; run this again when it has ended."
-    elif isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
-        fix = "Give --database the primary."
-    elif isinstance(error, psycopg.errors.InsufficientPrivilege):
-        roles = " and ".join(new_roles)
-        fix = (
-            "Run this as the tables' owner, with CREATE on the database"
-            + (f" and CREATEROLE (or create {roles} beforehand)" if roles else "")
-            + ", or give the output of --print-sql to a DBA."
+    with reading(connection):
+        tables = watching.removal_stages(read_inventory(connection, role), role)
+        is_gated = schema.read_state(connection).applied is not None and any(
+            gated for _, _, gated in connection.execute(_EARLIER, {"role": role})
         )
-    return BadInput(f"Nothing was changed: {cause}. {fix}".strip())
+    ungate = Stage("the role", [statement(_UNGATE_ROLE, role)])
+    return Plan(tables=tables, closing=[ungate] if is_gated else [])
 
 
-def _check_request(connection: psycopg.Connection[Any], wanted: Installation) -> None:
-    if connection.info.server_version < 150000:
+class _Planner:
+    def __init__(self, connection: SyncConnection, wanted: Installation) -> None:
+        self._connection, self._wanted, self._role = connection, wanted, wanted.role
+        self._state: SchemaState = schema.read_state(connection)
+        self._inventory = read_inventory(connection, wanted.role)
+        self._notes = cautions(connection, self._state, wanted.role)
+
+    def plan(self) -> Plan:
+        if newer := sorted(set(self._state.applied or ()) - set(schema.migrations())):
+            raise BadInput(
+                f"A newer statewatch set up this database (migration {newer[0]}). Upgrade this one."
+            )
+        agent = self._missing_role(self._role, self._wanted.role_password)
+        earlier, was_managed = self._earlier_choice()
+        managed = was_managed or bool(agent)  # `init` created it, and so grants it the tables
+        choice = self._choose(earlier)
+        if managed:
+            choice = self._sparing_trails(choice, earlier)
+        if managed and self._state.lost_its_rights:
+            self._notes.append(
+                f"This database was restored without its grants, so {self._role} is granted the "
+                "tables anew. Repeat any REVOKE that you had made."
+            )
+        triggers = watching.trigger_stages(self._inventory, choice, self._role)
+        # Last, so that the role gets no table before that has capture.
+        rights = watching.partition_rights(watching.watched_tables(self._inventory, choice))
+        if managed:
+            rights += self._schema_usage(choice)
+            rights += watching.grants(self._inventory, choice, self._role)
+        return Plan(
+            opening=self._opening(agent, self._gating(choice, managed, is_new=bool(agent))),
+            tables=[stage for _, stage in triggers],
+            closing=[Stage("the grants", rights)] if rights else [],
+            choice=choice,
+            migrations=self._state.due,
+            notes=self._notes,
+            plain_passwords=self._role_exists("neon_superuser"),
+            refusal=_of_another_owner([table for table, _ in triggers]),
+        )
+
+    def _opening(self, agent: list[NewRole], gating: list[str]) -> list[Stage]:
+        state, label = self._state, "the schema statewatch"
+        ledger = self._missing_role(LEDGER_ROLE, self._wanted.ledger_password)
+        rights = schema.public_rights(has_new_objects=bool(state.due) or state.lost_its_rights)
+        if state.applied is None:
+            statements = schema.creation(state.keeper)
+            for name in state.due:
+                statements += schema.migration(name, state.keeper)
+            return [Stage(label, [*statements, *gating, rights], agent + ledger)]
+        # Sidecars are using these tables, so each migration lets go of its locks before the next.
+        stages = [
+            Stage(name, [*schema.migration(name, state.keeper), rights]) for name in state.due
+        ]
+        stages.append(Stage(label, [*gating, rights, *schema.ledger_rights()], agent))
+        forget = ["delete from statewatch.granted;"] if state.lost_its_rights else []
+        first = stages[0]
+        stages[0] = replace(
+            first, statements=[*forget, *first.statements], roles=[*first.roles, *ledger]
+        )
+        return stages
+
+    def _gating(self, choice: TableChoice, managed: bool, *, is_new: bool) -> list[str]:
+        role = self._role
+        statements = [statement(_GATE_ROLE, role, list(choice.schemas), managed)]
+        for glob in sorted(choice.globs):
+            row = "insert into statewatch.table_globs values ({}, {}, {}, {});"
+            statements.append(statement(row, role, *glob))
+        if is_new:
+            statements.append(statement("delete from statewatch.granted where role = {};", role))
+        if self._connection.execute(_GUARD_IS_OFF).rowcount:
+            statements.append("alter table statewatch.unjudged enable always trigger commit_guard;")
+        [(database,)] = self._connection.execute("select current_database()")
+        names = map(Name, (database, role, LEDGER_ROLE))
+        return [*statements, statement("grant connect on database {} to {}, {};", *names)]
+
+    def _earlier_choice(self) -> tuple[TableChoice, bool]:
+        """What an earlier `init` was told, and whether it created the role."""
+        connection, wanted = self._connection, self._wanted
+        if self._state.applied is None:
+            return TableChoice(), False
+        found = connection.execute(_EARLIER, {"role": self._role}).fetchone()
+        schemas, managed, is_gated = found or ([], False, False)
+        globs = []
+        if "database/005_tables.sql" in self._state.applied:
+            query = "select flag, schema_pattern, table_pattern from statewatch.table_globs"
+            rows = connection.execute(query + " where role = %s", [self._role])
+            globs = list(map(TableGlob._make, rows))
+        starts_anew = not is_gated and bool(wanted.schemas or wanted.tables)  # after --remove
+        if wanted.reset or starts_anew:
+            globs = [glob for glob in globs if glob.flag == "no-grant"]
+        existing = self._existing_schemas()
+        kept = [] if starts_anew else [name for name in schemas if name in existing]
+        return TableChoice().adding(kept, globs), managed
+
+    def _choose(self, earlier: TableChoice) -> TableChoice:
+        wanted = self._wanted
+        choice = earlier.adding(wanted.schemas)
+        given = [(text, TableGlob.parse("exclude", text)) for text in wanted.excluded]
+        given += [(text, TableGlob.parse("no-grant", text)) for text in wanted.ungranted]
+        for text, glob in given:
+            choice = choice.adding(globs=[glob])
+            if not any(glob.matches(*item.root) for item in self._inventory):
+                self._notes.append(
+                    f"--{glob.flag} {text} matches no table yet. Partitions go by their parent's "
+                    "name."
+                )
+        choice = watching.with_tables(choice, self._inventory, wanted.tables)
+        choice = choice if choice.schemas else choice.adding(["public"])
+        if missing := sorted(set(choice.schemas) - self._existing_schemas()):
+            raise BadInput(
+                f'Nothing was changed: there is no schema "{missing[0]}". Name the '
+                "application's schemas with --schema."
+            )
+        return choice
+
+    def _sparing_trails(self, choice: TableChoice, earlier: TableChoice) -> TableChoice:
+        """An audit trail is watched, and the role gets no right on it."""
+        new = [name for name in choice.schemas if name not in (*earlier.schemas, "public")]
+        if not new or len(choice.schemas) == 1:
+            return choice
+        reach = Reach(self._connection, self._inventory, choice.schemas)
+        tables = watching.watched_tables(self._inventory, choice)
+        spared = set()
+        for trail in watching.trails(reach, tables, new):
+            if earlier.schemas:  # the schema is added for the trail's sake
+                spared.add(glob_for(trail.schema) + ".*")
+            else:
+                spared.add(glob_for(*trail.root))
+        self._notes += [
+            f"A SECURITY DEFINER trigger writes to {text}, so that gets capture, and "
+            f"{self._role} gets no right on it."
+            for text in sorted(spared)
+        ]
+        return choice.adding(globs=[TableGlob.parse("no-grant", text) for text in spared])
+
+    def _schema_usage(self, choice: TableChoice) -> list[str]:
+        """For every schema but those that are there for capture alone."""
+        filled = {item.schema for item in self._inventory}
+        used = {item.schema for item in watching.grantable(self._inventory, choice)}
+        used |= {name for (name,) in self._connection.execute(_SCHEMAS_WITH_TYPES)}
+        return [
+            statement("grant usage on schema {} to {};", Name(name), Name(self._role))
+            for name in choice.schemas
+            if name in used or name not in filled
+        ]
+
+    def _missing_role(self, name: str, given: str | None) -> list[NewRole]:
+        if self._role_exists(name):
+            return []
+        password = given or secrets.token_urlsafe(24)
+        verifier = self._connection.pgconn.encrypt_password(
+            password.encode(errors="surrogateescape"), name.encode(), b"scram-sha-256"
+        )
+        return [NewRole(name, password, not given, verifier.decode())]
+
+    def _role_exists(self, name: str) -> bool:
+        found = self._connection.execute("select from pg_roles where rolname = %s", [name])
+        return bool(found.rowcount)
+
+    def _existing_schemas(self) -> set[str]:
+        return {name for (name,) in self._connection.execute("select nspname from pg_namespace")}
+
+
+def _of_another_owner(tables: Sequence[InventoryItem]) -> str | None:
+    for table in tables:
+        if not table.is_mine:
+            return (
+                f"the table {table.qualified} belongs to {table.owner}. Run statewatch init as a "
+                "role that is a member of every watched table's owner, or leave the table "
+                f"unwatched with --exclude {shlex.quote(glob_for(*table.root))}"
+            )
+    return None
+
+
+def _check_request(connection: SyncConnection, wanted: Installation) -> None:
+    [(version, me)] = connection.execute(
+        "select current_setting('server_version_num')::integer, session_user"
+    )
+    if version < 150000:
         raise BadInput("statewatch needs PostgreSQL 15 or later.")
     _check_name("--role", wanted.role)
-    if wanted.role in (connection.info.user, LEDGER_ROLE):
+    if wanted.role in (me, LEDGER_ROLE):
         why = "writes the ledger" if wanted.role == LEDGER_ROLE else "--database logs in as"
         raise BadInput(
             f"Cannot gate {wanted.role}, the role that {why}. Give --database the tables' owner, "
             "and --role a login that the agent alone uses; a missing one is created."
         )
-    for schema in wanted.schemas:
-        _check_name("--schema", schema)
-        if schema in ("statewatch", "information_schema") or schema.startswith("pg_"):
-            raise BadInput(f"Cannot watch the schema {schema}. Give --schema the application's.")
+    # A pooler may take a login such as `owner.project` for the role `owner`.
+    suffix = connection.info.user.removeprefix(me)
+    if suffix and wanted.role.endswith(suffix):
+        raise BadInput(
+            f"The pooler takes {suffix} off a login. Give --role the name without it, and keep it "
+            "in the URLs."
+        )
+    for name in wanted.schemas:
+        _check_name("--schema", name)
+        if name in ("statewatch", "information_schema") or name.startswith("pg_"):
+            raise BadInput(f"Cannot watch the schema {name}. Give --schema the application's.")
 
 
 def _check_name(flag: str, name: str) -> None:
     if not name.isprintable() or not 0 < len(name.encode()) < 64:
         raise BadInput(f"{flag} must be a printable name of 1 to 63 bytes.")
-
-
-def _installed(connection: psycopg.Connection[Any]) -> tuple[str, list[str] | None]:
-    """Who owns the schema statewatch, or is going to; and its migrations, if it exists."""
-    found = connection.execute(
-        "select pg_get_userbyid(nspowner), pg_has_role(nspowner, 'usage') "
-        "from pg_namespace where nspname = 'statewatch'"
-    ).fetchone()
-    if found is None:
-        [(me,)] = connection.execute("select current_user")
-        return me, None
-    keeper, mine = found
-    if not mine:
-        raise BadInput(f"The schema statewatch belongs to {keeper}. Run this as that role.")
-    try:
-        rows = connection.execute("select name from statewatch.migrations")
-    except (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn):
-        raise BadInput(
-            "A schema named statewatch exists, but statewatch did not make it. Rename or drop it."
-        ) from None
-    return keeper, [name for (name,) in rows]
-
-
-def _sql(template: str, identifier: str, *literals: str) -> str:
-    parts = [sql.Identifier(identifier), *map(sql.Literal, literals)]
-    return sql.SQL(template).format(*parts).as_string()
-
-
-def _call(procedure: str, *arguments: object) -> str:
-    listed = ", ".join(sql.Literal(argument).as_string().strip() for argument in arguments)
-    return f"call statewatch.{procedure}({listed});"

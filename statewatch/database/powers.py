@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from statewatch.database.install import LEDGER_ROLE, PUBLIC_FUNCTIONS
+from statewatch.database.coverage import init_command
 from statewatch.database.reader import searched_schemas
+from statewatch.database.schema import LEDGER_ROLE, PUBLIC_FUNCTIONS
 
 
 class SetupProblem(NamedTuple):
@@ -34,6 +35,10 @@ with me as (
     from pg_class c join pg_namespace n on n.oid = c.relnamespace
     where c.oid >= 16384 and relpersistence <> 't'
         and (relkind in ('r', 'p', 'f') or nspname = 'statewatch')
+        -- TRUNCATE on an excluded table would still reach its children by inheritance.
+        and (c.oid <> all (%(excluded)s::oid[]) or relkind = 'r' and relhassubclass)
+), extensions as (
+    select objid from pg_depend where classid = 'pg_class'::regclass and deptype = 'e'
 ), powers (kind, holder, object) as (
     select 'superuser', oid, '' from mine where rolsuper
     union all select 'owner', relowner, oid::regclass::text from tables where watched
@@ -49,9 +54,12 @@ with me as (
     union all select 'replication', oid, '' from mine where rolreplication
     union all select 'member', oid, '' from mine where rolname in (
         'pg_read_server_files', 'pg_write_server_files', 'pg_execute_server_program',
-        'pg_read_all_data', 'pg_write_all_data', 'statewatch_ledger'
+        'pg_read_all_data', 'pg_write_all_data', 'statewatch_ledger',
+        'rds_superuser', 'rds_replication', 'cloudsqlsuperuser', 'azure_pg_admin', 'neon_superuser'
     )
-    union all select privilege_type, grantee, oid::regclass::text from tables, aclexplode(relacl)
+    union all select case when oid in (table extensions) then 'extension' else privilege_type end,
+            grantee, oid::regclass::text
+        from tables, aclexplode(relacl)
         where not ledger and (privilege_type = 'TRIGGER' and watched
             or privilege_type = 'TRUNCATE' and grantee <> relowner)
     union all select 'create', grantee, oid::regnamespace::text from schemas, aclexplode(nspacl)
@@ -92,6 +100,8 @@ _EXPLANATIONS = {
         "may replace the triggers of {some}",
         "Run: REVOKE TRIGGER ON {tables} FROM {holder};",
     ),
+    # Their rights are the extension's to give, and often beyond the owner's to take away.
+    "extension": ("may TRUNCATE {some}, which an extension keeps", "{exclude}"),
     "create": (
         "may create objects in schema {some}, and so change what policy SQL means",
         "Run: REVOKE CREATE ON SCHEMA {all} FROM {holder};",
@@ -109,22 +119,29 @@ _MOST_NAMED = 5
 _SCHEMA_PART = re.compile(r'("[^"]*")+|[^.]+')
 
 
-def powers_query(role: str, schemas: Sequence[str]) -> tuple[str, dict[str, Any]]:
+def powers_query(
+    role: str, schemas: Sequence[str], excluded: Sequence[int] = ()
+) -> tuple[str, dict[str, Any]]:
     """For a connection of any role whose search path is pg_catalog."""
     names = {"schemas": list(schemas), "searched": searched_schemas(schemas)}
-    return _POWERS, {"role": role, "public": list(PUBLIC_FUNCTIONS), **names}
+    return _POWERS, {
+        "role": role,
+        "public": list(PUBLIC_FUNCTIONS),
+        "excluded": list(excluded),
+        **names,
+    }
 
 
-def explain_powers(rows: Sequence[Sequence[Any]]) -> list[SetupProblem]:
+def explain_powers(rows: Sequence[Sequence[Any]], role: str) -> list[SetupProblem]:
     # All the rest follows from being one of these. The role's own powers come first.
     rows = [row for row in rows if row[0] in _DECISIVE][:1] or rows
     # So do the ledger login's rights, which it has to keep.
     rows = [row for row in rows if row[0] == "member" or row[1] != LEDGER_ROLE]
-    return [_explained(*row) for row in rows]
+    return [_explained(role, *row) for row in rows]
 
 
 def _explained(
-    kind: str, holder: str, objects: list[str], me: str, through: list[str]
+    role: str, kind: str, holder: str, objects: list[str], me: str, through: list[str]
 ) -> SetupProblem:
     cause, fix = _EXPLANATIONS[kind]
     if through and kind in _ATTRIBUTES:
@@ -136,5 +153,6 @@ def _explained(
         tables = f"ALL TABLES IN SCHEMA {', '.join(sorted(schemas))}"
     words = {"me": me, "holder": holder, "through": ", ".join(through)}
     words |= {"some": some, "tables": tables, "all": everything}
+    words["exclude"] = init_command(role, *[f"--exclude={name}" for name in objects])
     cause = f"The role {me} could get around capture: it {cause.format(**words)}."
     return SetupProblem(cause, fix.format(**words))

@@ -118,7 +118,7 @@ class GatedTransaction:
         self._link.check_kept(head["prepared"])
         blind_spots = [
             Unjudged(
-                f"it wrote to {table}, which has no capture; the owner must run statewatch init"
+                f"it wrote to {table}, which has no capture. {await self._database.remedy(table)}"
             )
             for table in head["unwatched"] or ()
         ]

@@ -8,7 +8,10 @@ from typing import cast
 
 from statewatch.gate import wire
 
+ALPN_PROTOCOL = "postgresql"
 _MOST_BYTES = 64 << 10
+_TLS_HANDSHAKE = 0x16  # the first byte of a record; no startup packet is that long
+_TLS_HEADER_BYTES = 5
 
 
 class Handshake(asyncio.Protocol):
@@ -39,12 +42,15 @@ class Handshake(asyncio.Protocol):
         if not self.transport.is_closing():
             self.transport.write(data)
 
-    async def read(self, size: int) -> bytes:
+    async def _wait_for(self, size: int) -> None:
         while len(self._buffer) < size:
             if self._closed:
                 raise ConnectionError("the connection was closed")
             self._arrived.clear()
             await self._arrived.wait()
+
+    async def read(self, size: int) -> bytes:
+        await self._wait_for(size)
         data = bytes(self._buffer[:size])
         del self._buffer[:size]
         return data
@@ -67,6 +73,34 @@ class Handshake(asyncio.Protocol):
             self.transport, self, context, server_side=server is None, server_hostname=server
         )
         self.transport = cast(asyncio.Transport, secured)
+
+    async def begins_with_tls(self) -> bool:
+        await self._wait_for(1)
+        return self._buffer[0] == _TLS_HANDSHAKE
+
+    async def start_direct_tls(self, context: ssl.SSLContext) -> None:
+        """As the server of a client that began with its ClientHello, which has been read."""
+        await self._wait_for(_TLS_HEADER_BYTES)
+        await self._wait_for(_TLS_HEADER_BYTES + int.from_bytes(self._buffer[3:5]))
+        hello, plain = await self.read(len(self._buffer)), self.transport
+
+        def replay() -> None:
+            tls = cast(asyncio.BufferedProtocol, plain.get_protocol())
+            if not plain.is_closing():
+                memoryview(tls.get_buffer(len(hello)))[: len(hello)] = hello
+                tls.buffer_updated(len(hello))
+
+        # The loop takes no bytes that were read already. It starts its TLS protocol on its next
+        # turn, so they are handed to that on the turn after.
+        loop = asyncio.get_running_loop()
+        loop.call_soon(loop.call_soon, replay)
+        await self.start_tls(context)
+
+    @property
+    def speaks_postgresql(self) -> bool:
+        """Whether TLS has agreed on that, so that no other service's traffic can pass for it."""
+        agreed = self.transport.get_extra_info("ssl_object").selected_alpn_protocol()
+        return bool(agreed == ALPN_PROTOCOL)
 
     def hand_over(self, protocol: asyncio.Protocol) -> None:
         self.transport.set_protocol(protocol)

@@ -14,12 +14,11 @@ from scramp import ScramException, ScramMechanism
 from statewatch.config.settings import Settings
 from statewatch.core import sqlstates
 from statewatch.core.errors import BadInput
-from statewatch.gate import wire
-from statewatch.gate.handshake import Handshake, channel_binding
+from statewatch.gate import libpq, wire
+from statewatch.gate.handshake import ALPN_PROTOCOL, Handshake, channel_binding
 from statewatch.gate.upstream import LoginFailed
 
 _NEWEST_MINOR = 2
-_OPTION = re.compile(rb"(?:-c\s*|--)([\w.-]+)=((?:\\.|\S)*)")
 _CLIENT_FIRST = re.compile(rb"(?P<flag>[^,]+),,(?P<bare>n=[^,]*,r=(?P<nonce>[^,]+))")
 _Verifier = tuple[bytes, bytes, bytes, int]  # salt, stored key, server key, iterations
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
@@ -33,12 +32,9 @@ class Startup:
     @property
     def settings(self) -> dict[str, str]:
         """What it sets, as a parameter of its own or with `-c` among its options."""
-        pairs = [*_OPTION.findall(self.parameters.get(b"options", b"")), *self.parameters.items()]
         return {
-            name.decode(errors="replace").lower(): re.sub(
-                r"\\(.)", r"\1", text.decode(errors="replace")
-            )
-            for name, text in pairs
+            name.decode(errors="replace"): value.decode(errors="replace")
+            for name, value in libpq.startup_settings(self.parameters).items()
         }
 
 
@@ -60,7 +56,13 @@ class Doorkeeper:
 
     async def admit(self, client: Handshake) -> Startup | bytes:
         """Its startup packet, or the key of a cancel request. Raises LoginFailed."""
-        secure = False
+        secure = await client.begins_with_tls()  # sslnegotiation=direct
+        if secure:
+            if not self._tls:
+                raise ConnectionError("the client would not understand an answer")
+            await client.start_direct_tls(self._tls)
+            if not client.speaks_postgresql:
+                raise wire.ProtocolError("direct TLS needs the ALPN protocol postgresql")
         for _ in range(3):  # GSSAPI, TLS, then the real thing
             packet = await client.packet()
             code = int.from_bytes(packet[:4])
@@ -90,7 +92,7 @@ class Doorkeeper:
 
     def _load_certificate(self, certificate: Path, key: Path | None) -> None:
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self._tls.set_alpn_protocols(["postgresql"])
+        self._tls.set_alpn_protocols([ALPN_PROTOCOL])
         try:
             self._tls.load_cert_chain(certificate, key, password="")
             own = _CERTIFICATE.findall(certificate.read_text(errors="replace"))[0]

@@ -25,7 +25,7 @@ class Services:
         except Unavailable as error:
             raise LoginFailed(str(error), sqlstates.CANNOT_CONNECT_NOW) from None
         if self._upstream is None or self._upstream.options != options:
-            self._upstream = Upstream(options)
+            self._upstream = Upstream(options, is_pooled=self.database.own.is_pooled)
         return self._upstream
 
     async def connect(self, parameters: Mapping[bytes, bytes]) -> tuple[Backend, bytes]:

@@ -2,17 +2,14 @@
 
 import asyncio
 import hashlib
-import socket
-import ssl
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
 
 from scramp import ScramClient, ScramException
 
 from statewatch.core import sqlstates
-from statewatch.gate import wire
+from statewatch.database.transaction import cells
+from statewatch.gate import libpq, wire
 from statewatch.gate.backend import Backend
 from statewatch.gate.handshake import Handshake, channel_binding
 
@@ -20,6 +17,14 @@ _OK, _CLEARTEXT, _MD5, _SASL = 0, 3, 5, 10
 # Whether to ask for TLS, for each attempt of each `sslmode`.
 _ATTEMPTS = {"disable": [False], "allow": [False, True], "prefer": [True, False]}
 _METHODS = {_OK: "none", _CLEARTEXT: "password", _MD5: "md5", _SASL: "scram-sha-256"}
+# The startup parameters that every pooler takes. It may refuse any other, or drop it.
+_POOLERS_KNOW = (
+    b"application_name",
+    b"client_encoding",
+    b"datestyle",
+    b"standard_conforming_strings",
+    b"timezone",
+)
 
 
 class LoginFailed(Exception):
@@ -32,8 +37,9 @@ class Upstream:
     """`options` are those of a connection that libpq has made, so the URL, the environment, the
     password file and the choice among several hosts all mean what they mean to libpq."""
 
-    def __init__(self, options: Mapping[str, str]) -> None:
+    def __init__(self, options: Mapping[str, str], *, is_pooled: bool = False) -> None:
         self.options = options
+        self._is_pooled = is_pooled
         self._sslmode = (
             "disable" if options["host"][:1] in "/@" else options.get("sslmode", "prefer")
         )
@@ -66,7 +72,7 @@ class Upstream:
                 server = await self._dial(tls)
                 server.write(wire.startup_packet(wire.VERSION_3, self._startup(parameters)))
                 await self._authenticate(server)
-                return await self._greeting(server, tls)
+                return await self._greeting(server, parameters, tls)
         except BaseException as error:
             if server:
                 server.transport.abort()
@@ -75,13 +81,14 @@ class Upstream:
             raise
 
     def _startup(self, parameters: Mapping[bytes, bytes]) -> bytes:
+        sent = dict(parameters)
+        if self._is_pooled:
+            sent = {name: value for name, value in sent.items() if name.lower() in _POOLERS_KNOW}
         own = self.options.get("options", "").encode()
-        sent = {
-            **parameters,
-            b"options": b" ".join(filter(None, [own, parameters.get(b"options")])),
-            b"user": self.options["user"].encode(),
-            b"database": self.options["dbname"].encode(),
-        }
+        if options := b" ".join(filter(None, [own, sent.pop(b"options", None)])):
+            sent[b"options"] = options
+        sent[b"user"] = self.options["user"].encode()
+        sent[b"database"] = self.options["dbname"].encode()
         return b"".join(b"%s\0%s\0" % pair for pair in sent.items()) + b"\0"
 
     async def _dial(self, tls: bool) -> Handshake:
@@ -96,11 +103,15 @@ class Upstream:
         address = self.options.get("hostaddr") or host
         transport, server = await loop.create_connection(Handshake, address, int(port))
         try:
-            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            if tls:
+            libpq.set_keepalives(transport.get_extra_info("socket"), self.options)
+            if tls and self.options.get("sslnegotiation") == "direct":
+                await server.start_tls(libpq.tls_context(self.options), host)
+                if not server.speaks_postgresql:
+                    raise LoginFailed("it took a direct TLS connection, but not as PostgreSQL")
+            elif tls:
                 server.write(wire.startup_packet(wire.SSL_REQUEST))
                 if await server.read(1) == b"S":
-                    await server.start_tls(self._tls, host)
+                    await server.start_tls(libpq.tls_context(self.options), host)
                 elif self._sslmode not in _ATTEMPTS:
                     raise LoginFailed(f"it offers no TLS, and sslmode is {self._sslmode}")
         except BaseException:
@@ -108,32 +119,9 @@ class Upstream:
             raise
         return server
 
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        def file(option: str, default: str) -> Path | None:
-            path = Path(self.options.get(option) or Path(f"~/.postgresql/{default}").expanduser())
-            return path if path.exists() else None
-
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname = self._sslmode == "verify-full"
-        # As in libpq, a root certificate that is there is used whatever the mode.
-        if self.options.get("sslrootcert") == "system":
-            context.load_default_certs()
-        elif root := file("sslrootcert", "root.crt"):
-            context.load_verify_locations(root)
-            if revoked := file("sslcrl", "root.crl"):
-                context.load_verify_locations(revoked)
-                context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
-        elif not self._sslmode.startswith("verify"):
-            context.verify_mode = ssl.CERT_NONE
-        if certificate := file("sslcert", "postgresql.crt"):
-            key = file("sslkey", "postgresql.key")
-            context.load_cert_chain(certificate, key, self.options.get("sslpassword", ""))
-        return context
-
     async def _authenticate(self, server: Handshake) -> None:
         method, data = await _authentication_request(server)
-        user, password = self.options["user"], self.options.get("password", "")
+        user, password = self.options["user"], libpq.password(self.options)
         self._check_method(method)
         if method == _SASL:
             await self._scram(server, data.decode().split("\0"), password)
@@ -174,18 +162,25 @@ class Upstream:
         server.write(wire.message(b"p", client.get_client_final().encode()))
         client.set_server_final((await _authentication_request(server))[1].decode())
 
-    async def _greeting(self, server: Handshake, tls: bool) -> tuple[Backend, bytes]:
-        greeting, parameters, key = [], {}, b""
-        while (reply := await _reply(server))[0] != b"Z":
-            kind, body = reply
+    async def _greeting(
+        self, server: Handshake, asked: Mapping[bytes, bytes], tls: bool
+    ) -> tuple[Backend, bytes]:
+        replies = await _replies_until_ready(server)
+        if self._is_pooled:
+            server.write(_after_pooled_login(asked))
+            replies += await _replies_until_ready(server)
+        greeting, parameters, key, pid = [], {}, b"", 0
+        for kind, body in replies:
             if kind == b"K":
-                key = body
-                continue
-            greeting.append(wire.message(kind, body))
+                key, pid = body, int.from_bytes(body[:4])
+            elif kind == b"D":
+                pid = int(cells(body, 0)[0] or 0)
+            elif kind in (b"S", b"N"):
+                greeting.append(wire.message(kind, body))
             if kind == b"S":
                 name, value, _ = body.decode(errors="replace").split("\0")
                 parameters[name] = value
-        backend = Backend(int.from_bytes(key[:4]), parameters, lambda: self._cancel(key, tls))
+        backend = Backend(pid, parameters, lambda: self._cancel(key, tls))
         backend.transport = server.transport
         server.hand_over(backend)
         return backend, b"".join(greeting)
@@ -205,6 +200,28 @@ class Upstream:
         self._cancels.add(task)
         task.add_done_callback(self._cancels.discard)
         return task
+
+
+def _after_pooled_login(asked: Mapping[bytes, bytes]) -> bytes:
+    """A query that sets what the pooler was not told, and gets the id of the real process."""
+    columns = ["pg_catalog.pg_backend_pid()"]
+    for name, value in libpq.startup_settings(asked).items():
+        if name not in (b"user", b"database", b"options"):
+            # In hex, a client's text needs no quoting in whatever encoding it has chosen.
+            texts = [
+                f"pg_catalog.convert_from(pg_catalog.decode('{text.hex()}', 'hex'), "
+                "pg_catalog.getdatabaseencoding())"
+                for text in (name, value)
+            ]
+            columns.append(f"pg_catalog.set_config({', '.join(texts)}, false)")
+    return wire.query(f"select {', '.join(columns)}".encode())
+
+
+async def _replies_until_ready(server: Handshake) -> list[tuple[bytes, bytes]]:
+    replies = []
+    while (reply := await _reply(server))[0] != b"Z":
+        replies.append(reply)
+    return replies
 
 
 async def _reply(server: Handshake) -> tuple[bytes, bytes]:

@@ -14,10 +14,10 @@ from statewatch.core import jsontext
 from statewatch.core.errors import BadInput, StatewatchError, Unavailable
 from statewatch.core.model import Decision, Ending, Origin, Run, Verdict
 from statewatch.database import connections
+from statewatch.database.connections import SyncConnection as SyncConnection
 from statewatch.ledger import decoding
 from statewatch.ledger.format import INTACT, ROWS, ascii_json, label
 
-SyncConnection = psycopg.Connection[Any]
 Place = tuple[datetime, int]  # the `at` and `seq` of the last row of the page before
 
 INSTALLED = "select current_setting('server_encoding'), count(*) from statewatch.chain"

@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Callable
 
+import psycopg
 import structlog
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from statewatch.core.documents import Document
 from statewatch.core.errors import Unavailable
+from statewatch.database.connections import connect_async
+from statewatch.database.powers import SetupProblem
 from statewatch.ledger.checkpoints import Checkpoint
 from statewatch.ledger.format import GENESIS, label
 from statewatch.ledger.link import LedgerLink
@@ -38,6 +41,25 @@ _TIP = """
         exists (select from latest where now() - at between '0' and %(every)s * interval '1 second')
     from statewatch.chain
 """
+_TRIAL = """
+    set transaction isolation level read committed, read write;
+    set local statement_timeout = '10s';
+    insert into statewatch.inbox (evidence) values ('a trial, which is rolled back');
+    select statewatch.seal(true, true)
+"""
+
+
+async def sealing_problems(url: str) -> list[SetupProblem]:
+    """Writes an entry and seals it, in a transaction that is rolled back."""
+    async with await connect_async(url, "the ledger") as connection:
+        try:
+            async with connection.transaction(force_rollback=True):
+                await connection.execute(_TRIAL)
+        except psycopg.Error as error:
+            cause = error.diag.message_primary or "the connection was lost"
+            fix = error.diag.message_hint or "Until that is put right, nothing reaches the chain."
+            return [SetupProblem(f"Entries cannot be written or sealed: {cause}.", fix)]
+    return []
 
 
 class Sealer:

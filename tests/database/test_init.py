@@ -8,7 +8,7 @@ from urllib.parse import quote
 import psycopg
 import pytest
 
-from statewatch.database import install
+from statewatch.database import schema as own_schema
 from statewatch.database.cluster import Cluster
 from tests.database.support import EVENTS, TICKETS, direct_write, run_sql
 from tests.support.application import PASSWORD, Application
@@ -83,10 +83,12 @@ def test_an_owner_without_createrole_needs_the_roles_made_first(make_app, init, 
     assert f"CREATEROLE (or create {app.role} beforehand)" in refused.err
     login(app, "agent")
     assert "exists already" in init(app, url=url).out
-    assert doctor(app).code == 0
     assert direct_write(app.agent_url, "select from tickets") == "denied"  # its rights stay
-    run_sql(url, f"grant insert on tickets to {app.role}")
-    assert direct_write(app.agent_url, "insert into tickets values (1)") == "guarded"
+    found = doctor(app)
+    assert (found.code, "has no right on any table" in found.out) == (1, True)
+    run_sql(url, re.search("run: (GRANT.*;)", found.out)[1])
+    assert doctor(app).code == 0
+    assert direct_write(app.agent_url, WRITE) == "guarded"
 
 
 @pytest.mark.parametrize("runner", ["owner_url", "superuser_url"])
@@ -253,9 +255,9 @@ def test_a_failure_leaves_nothing_behind(make_app, init, prepare, flags, message
 
 def test_an_older_schema_is_upgraded_and_a_newer_one_left_alone(make_app, init, doctor):
     app = make_app(TICKETS)
-    later = install.migrations() | {"database/999.sql": "create table statewatch.later ();"}
+    later = own_schema.migrations() | {"database/999.sql": "create table statewatch.later ();"}
     with pytest.MonkeyPatch.context() as next_release:
-        next_release.setattr("statewatch.database.install.migrations", lambda: later)
+        next_release.setattr("statewatch.database.schema.migrations", lambda: later)
         next_release.setattr("statewatch.database.checks.migrations", lambda: later)
         assert "An older statewatch" in doctor(app).out
         assert "Applied 1 migration " in init(app, url=app.superuser_url).out

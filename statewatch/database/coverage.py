@@ -1,0 +1,132 @@
+"""The tables that a gated role's writes can reach without capture, and what to do about each."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from statewatch.database.connections import Connection, SyncConnection
+from statewatch.database.inventory import INVENTORY, InventoryItem, trigger_name
+from statewatch.database.reach import Reach
+from statewatch.database.selection import glob_for
+
+# The tables that are left unwatched on purpose. A partition goes by its root's name.
+EXCLUDED = """
+select c.oid from pg_class c
+join pg_class root on root.oid = coalesce(pg_partition_root(c.oid), c.oid)
+join pg_namespace n on n.oid = root.relnamespace
+where c.relkind in ('r', 'p', 'f') and c.oid >= 16384
+    and not statewatch.is_watched(%(role)s, n.nspname, root.relname)
+"""
+_WRITABLE = """
+exists (
+    select from unnest(array(
+        select oid from pg_roles where pg_has_role(%(role)s, oid, 'member')
+    )) as mine (role)
+    where has_any_column_privilege(role, c.oid, 'insert, update')
+        or has_table_privilege(role, c.oid, 'delete')
+)
+"""
+# Other tables without capture that are in a watched schema, or that the role can write.
+_UNWATCHED = f"""
+select c.oid::regclass::text from pg_class c
+where c.relkind in ('r', 'f') and c.relpersistence <> 't' and c.oid >= 16384
+    and c.relnamespace <> 'statewatch'::regnamespace
+    and c.oid not in (
+        select tgrelid from pg_trigger
+        where tgname = (select statewatch.trigger_name(%(role)s)) and tgenabled = 'A'
+    )
+    and c.oid not in ({EXCLUDED})
+    and (
+        (c.relkind = 'r' and c.relnamespace in (
+            select oid from pg_namespace where nspname = any (%(schemas)s)
+        ) and not exists (
+            select from pg_depend
+            where classid = 'pg_class'::regclass and objid = c.oid and deptype = 'e'
+        ))
+        or {_WRITABLE}
+    )
+order by 1
+"""
+_WRITABLE_RELATIONS = f"""
+select oid from pg_class c where oid >= 16384 and relkind in ('r', 'p', 'f', 'v') and {_WRITABLE}
+"""
+# The application's own functions that the role may call.
+_CALLABLE = """
+select p.oid from pg_proc p join pg_namespace n on n.oid = p.pronamespace
+where nspname = any (%(schemas)s) and prosecdef and prorettype <> 'trigger'::regtype
+    and has_function_privilege(%(role)s, p.oid, 'execute')
+    and has_schema_privilege(%(role)s, n.oid, 'usage')
+    and not exists (
+        select from pg_depend
+        where classid = 'pg_proc'::regclass and objid = p.oid and deptype = 'e'
+    )
+"""
+
+
+def init_command(role: str, *flags: str) -> str:
+    command = shlex.join(["statewatch", "init", "--database", "OWNER_URL", "--role", role, *flags])
+    return f"As the tables' owner, run: {command}"
+
+
+def remedy(table: InventoryItem, role: str, schemas: Sequence[str]) -> str:
+    """How a write to a table without capture comes to pass."""
+    if not (table.can_have_capture and table.is_keepers):
+        exclude = init_command(role, "--exclude", glob_for(*table.root))
+        return f"It cannot be watched, but it can be left unwatched on purpose. {exclude}"
+    if table.schema in schemas:
+        return init_command(role)
+    every_table = glob_for(table.schema) + ".*"
+    return init_command(role, "--schema", table.schema, "--no-grant", every_table)
+
+
+async def read_gaps(connection: Connection) -> tuple[set[int], list[str]]:
+    """For the gated role's connection: the excluded tables, and the others without capture."""
+    gating = await _gating(connection)
+    excluded = await (await connection.execute(EXCLUDED, gating)).fetchall()
+    unwatched = await (await connection.execute(_UNWATCHED, gating)).fetchall()
+    return {oid for (oid,) in excluded}, [name for (name,) in unwatched]
+
+
+async def read_remedy(connection: Connection, table: str) -> str | None:
+    """For the gated role's connection. `table` is spelt as in SQL."""
+    gating = await _gating(connection)
+    rows = await (await connection.execute(INVENTORY, [trigger_name(gating["role"])])).fetchall()
+    for item in map(InventoryItem._make, rows):
+        if item.qualified == table:
+            return remedy(item, **gating)
+    return None
+
+
+async def _gating(connection: Connection) -> dict[str, Any]:
+    cursor = await connection.execute("select session_user, statewatch.watched_schemas()::text[]")
+    [(role, schemas)] = await cursor.fetchall()
+    return {"role": role, "schemas": schemas or []}
+
+
+def coverage_problems(
+    connection: SyncConnection,
+    inventory: Sequence[InventoryItem],
+    role: str,
+    schemas: Sequence[str],
+) -> list[str]:
+    """For a connection of any role whose search path is pg_catalog."""
+
+    def column(query: str) -> set[Any]:
+        rows = connection.execute(query, {"role": role, "schemas": list(schemas)})
+        return {value for (value,) in rows}
+
+    unwatched, excluded = column(_UNWATCHED), column(EXCLUDED)
+    writable = column(_WRITABLE_RELATIONS)
+    causes = {item.oid: "" for item in inventory if item.qualified in unwatched}
+    reach = Reach(connection, inventory, schemas)
+    written = [item for item in inventory if item.oid in writable]
+    for write in reach.writes(written, column(_CALLABLE)):
+        table = write.table
+        if table.is_table and not table.has_capture and table.oid not in excluded:
+            causes[table.oid] = f", and {write.cause} leads to one"
+    return [
+        f"The table {item.qualified} has no capture, so a write to it cannot be judged"
+        f"{causes[item.oid]}. {remedy(item, role, schemas)}"
+        for item in inventory
+        if item.oid in causes
+    ]
