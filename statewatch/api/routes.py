@@ -20,6 +20,7 @@ from statewatch.api.bodies import (
     StartCall,
     read_body,
 )
+from statewatch.core import tracing
 from statewatch.core.documents import call_document, run_document
 from statewatch.core.errors import NotFound, StatewatchError
 from statewatch.core.model import Call, Run
@@ -60,7 +61,7 @@ class RunApi:
             task=body.task,
             model=body.model,
             rehearse=body.rehearse,
-            traceparent=request.headers.get("traceparent"),
+            traceparent=_enter_trace(request),
             request=body.policy(),
             outside_tools=body.outside_tools,
         )
@@ -91,7 +92,7 @@ class RunApi:
             body.arguments,
             uses_database=body.uses_database,
             outside=not body.uses_database,
-            traceparent=request.headers.get("traceparent"),
+            traceparent=_enter_trace(request),
         )
         if await request.is_disconnected():
             # Nobody will learn this call's id, so nobody else would ever pass its turn on.
@@ -119,6 +120,13 @@ class RunApi:
     def _call(self, call: Call, status: int) -> Response:
         document = call_document(call, self.runs.redaction)
         return answer({**document, "traceparent": call.traceparent}, status)
+
+
+def _enter_trace(request: Request) -> str | None:
+    """Make the caller's trace context known to the spans, and return its `traceparent`."""
+    traceparent = request.headers.get("traceparent")
+    tracing.caller.set(tracing.Caller(traceparent, ",".join(request.headers.getlist("tracestate"))))
+    return traceparent
 
 
 def _run_id(request: Request) -> str:

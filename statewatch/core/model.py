@@ -103,6 +103,8 @@ class Call:
     refused_as: Outcome | None = None  # the outcome that goes with `refusal`
     sqlstates: list[str] = field(default_factory=list)  # errors that its SQL met at the gate
     traceparent: str | None = None  # what the tool server is given
+    tracestate: str | None = None  # and with it, if spans are exported
+    jsonrpc_error: int | None = None  # the code, if the tool server answered with an error
 
     @property
     def retryable(self) -> bool:

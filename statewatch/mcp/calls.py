@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from statewatch.config.servers import ServerSettings
 from statewatch.config.settings import Settings
-from statewatch.core import values
+from statewatch.core import tracing, values
 from statewatch.core.errors import Conflict
 from statewatch.core.model import Call, Run
 from statewatch.core.records import Change
 from statewatch.mcp.exchange import Exchange, Unanswered
 from statewatch.mcp.messages import ClientMessage, Reply, member
-from statewatch.mcp.naming import Naming, traceparent_of
+from statewatch.mcp.naming import Naming, caller_of, traceparent_of
 from statewatch.mcp.outcomes import Classifier, Failure, wants_input
 from statewatch.mcp.peers import ServerFailed
 from statewatch.mcp.probes import Prober, Sighting
@@ -52,12 +52,13 @@ class ToolCalls:
     async def relay(self, exchange: Exchange) -> None:
         request = exchange.request
         probes = self._prober.probes_for(request.params["name"])
+        tracing.caller.set(caller_of(request))
         run, call = await self._start(request, outside=bool(probes) or not self._uses_database)
         if call.refusal:
             await exchange.client.answer(Reply.tool_text(request.id, call.refusal, is_error=True))
             return
         try:
-            _pass_trace_on(request, call.traceparent)
+            _pass_trace_on(request, call)
             await exchange.upstream.settled()
             if not probes:
                 await self._forward(run, call, exchange, None)
@@ -117,6 +118,8 @@ class ToolCalls:
             return
 
         failed = self._classifier.failure(reply, in_session=request.session is not None)
+        if isinstance(code := member(reply.message, "error").get("code"), int):
+            call.jsonrpc_error = code
         goes_on = not failed and wants_input(reply)
         if seen and (failed is None or failed.ran):
             changes = await self._prober.after(seen, exchange, None if failed or goes_on else reply)
@@ -190,10 +193,13 @@ class ToolCalls:
         return paused
 
 
-def _pass_trace_on(request: ClientMessage, traceparent: str | None) -> None:
-    if traceparent:
-        request.params["_meta"] = {**request.meta, "traceparent": traceparent}
-        request.headers = {**request.headers, "traceparent": traceparent}
+def _pass_trace_on(request: ClientMessage, call: Call) -> None:
+    if call.traceparent:
+        context = {"traceparent": call.traceparent}
+        if state := call.tracestate or tracing.caller.get().tracestate_in(call.traceparent):
+            context["tracestate"] = state
+        request.params["_meta"] = {**request.meta, **context}
+        request.headers = {**request.headers, **context}
         request.raw = None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from statewatch.core import jsontext
 from statewatch.core.errors import BadInput, Conflict, NotFound
 from statewatch.core.model import Run
+from statewatch.core.tracing import Caller
 from statewatch.mcp.messages import ClientMessage
 from statewatch.runs.service import Runs
 
@@ -19,6 +20,12 @@ def traceparent_of(request: ClientMessage) -> str | None:
         if isinstance(value, str) and _TRACEPARENT.fullmatch(value):
             return value
     return None
+
+
+def caller_of(request: ClientMessage) -> Caller:
+    traceparent = traceparent_of(request)
+    carrier = request.meta if request.meta.get("traceparent") == traceparent else request.headers
+    return Caller(traceparent, carrier.get("tracestate"), str(request.id))
 
 
 def _named(request: ClientMessage, what: str) -> str | None:

@@ -147,7 +147,8 @@ def _failed(probe: Probe, when: str, error: Unreadable) -> str:
 
 
 def _read_request(call: ClientMessage, tool: str, arguments: Message) -> ClientMessage:
-    meta = {k: v for k, v in call.meta.items() if k.startswith(RESERVED_META) or k == "traceparent"}
+    trace_context = ("traceparent", "tracestate")
+    meta = {k: v for k, v in call.meta.items() if k.startswith(RESERVED_META) or k in trace_context}
     params = {"name": tool, "arguments": arguments, "_meta": meta}
     request = call.sibling("tools/call", params, own_id())
     if call.is_modern:

@@ -15,6 +15,7 @@ from prometheus_client.exposition import choose_encoder
 
 from statewatch.config.settings import Settings
 from statewatch.core.model import UNATTRIBUTED, Call, Decision, Ending, Kind, Ruling, Run, Verdict
+from statewatch.core.tracing import is_sampled
 from statewatch.policy import PolicySet
 from statewatch.runs.ports import Listener
 from statewatch.telemetry.series import OTHER, Label, Series, exemplar
@@ -143,7 +144,8 @@ class Metrics(Listener):
             ].inc()
         if run.silent:
             committed = _TRUTH[run.committed]
-            self._silent_failures[workflow, committed].inc(1, exemplar(run.id, run.trace_id))
+            trace_id = run.trace_id if is_sampled(run.traceparent) else None
+            self._silent_failures[workflow, committed].inc(1, exemplar(run.id, trace_id))
             for kind in {finding.kind for finding in run.findings}:
                 self._silent_effects[workflow, kind].inc()
 

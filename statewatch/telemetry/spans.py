@@ -15,7 +15,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode, set_span_in_co
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from statewatch.config.settings import Settings
-from statewatch.core import jsontext
+from statewatch.core import jsontext, tracing
 from statewatch.core.model import Call, Decision, Finding, Run
 from statewatch.core.redaction import Redaction
 from statewatch.runs.ports import Listener
@@ -71,7 +71,7 @@ class TraceListener(Listener):
         tool = _text(call.tool[:_LONGEST_NAME])
         span = spans.calls[call.id] = self._tracer.start_span(
             f"tools/call {tool}",
-            _extract(call.traceparent) if own else _under(spans.span),
+            _callers_context(call.traceparent) if own else _under(spans.span),
             SpanKind.CLIENT,
             {
                 "mcp.method.name": "tools/call",
@@ -83,18 +83,22 @@ class TraceListener(Listener):
             links=[Link(spans.span.get_span_context())] if own else None,
             start_time=_nanoseconds(call.started_at),
         )
+        if (request_id := tracing.caller.get().jsonrpc_id) is not None:
+            span.set_attribute("jsonrpc.request.id", _text(request_id))
         if self._content:
             arguments = jsontext.dumps(self._redaction.arguments(call.tool, call.arguments))
             span.set_attribute("gen_ai.tool.call.arguments", arguments.decode())
-        call.traceparent = _traceparent(span)
+        call.traceparent, call.tracestate = _traceparent(span), _tracestate(span)
 
     def call_finished(self, run: Run, call: Call) -> None:
         spans = self._open.get(run)
         if spans and (span := spans.calls.pop(call.id, None)):
             span.set_attribute("statewatch.outcome", call.outcome or "other")
             if call.is_error:
-                span.set_attribute("error.type", "tool_error")
-                span.set_status(StatusCode.ERROR, call.outcome)
+                code = None if call.jsonrpc_error is None else str(call.jsonrpc_error)
+                _mark_failed(span, code or "tool_error", call.outcome)
+                if code:
+                    span.set_attribute("rpc.response.status_code", code)
             span.end()
 
     def decided(self, run: Run, decision: Decision) -> None:
@@ -103,11 +107,16 @@ class TraceListener(Listener):
         if _is_background(run):
             self._spans(run)
         # The call's span may have ended, so its context comes from the traceparent.
-        parent = decision.call.traceparent if decision.call else None
+        if (call := decision.call) and call.traceparent:
+            parent = _extract(call.traceparent, call.tracestate)
+        elif spans := self._open.get(run):
+            parent = _under(spans.span)
+        else:
+            parent = _extract(run.traceparent, None)
         ended = time.time_ns()
         span = self._tracer.start_span(
             f"statewatch.{decision.subject}",
-            _extract(parent or run.traceparent),
+            parent,
             attributes={
                 "statewatch.run.id": run.id,
                 "statewatch.decision": decision.decision,
@@ -118,7 +127,7 @@ class TraceListener(Listener):
         )
         self._add_findings(span, decision.findings)
         if decision.decision in ("blocked", "held", "error"):
-            span.set_status(StatusCode.ERROR, decision.decision)
+            _mark_failed(span, decision.decision, decision.decision)
         span.end(ended)
 
     def run_ended(self, run: Run) -> None:
@@ -136,7 +145,7 @@ class TraceListener(Listener):
         self._add_findings(span, run.findings)
         span.add_event("gen_ai.evaluation.result", _evaluation(run))
         if run.verdict in ("fail", "error"):
-            span.set_status(StatusCode.ERROR, run.verdict)
+            _mark_failed(span, run.verdict, run.verdict)
         self.run_dropped(run)
 
     def run_dropped(self, run: Run) -> None:
@@ -149,9 +158,10 @@ class TraceListener(Listener):
         if run not in self._open:
             span = self._tracer.start_span(
                 f"invoke_agent {run.agent}",
-                _extract(run.traceparent),
+                _callers_context(run.traceparent),
                 attributes={
                     "gen_ai.operation.name": "invoke_agent",
+                    "gen_ai.provider.name": _provider(run.model),
                     "gen_ai.agent.name": run.agent,
                     "statewatch.run.id": run.id,
                     "statewatch.workflow": _text(run.workflow),
@@ -193,10 +203,23 @@ def _evaluation(run: Run) -> dict[str, str | float]:
     }
     if run.verdict in ("pass", "fail"):
         result["gen_ai.evaluation.score.value"] = float(run.verdict == "pass")
+    if run.verdict == "error":
+        result["error.type"] = "unjudged"
     if run.findings:
         broken = dict.fromkeys(f"{f.kind}: {f.policy}/{f.rule}" for f in run.findings)
         result["gen_ai.evaluation.explanation"] = "; ".join(broken)
     return result
+
+
+def _provider(model: str | None) -> str:
+    """The conventions demand one, and a run tells it only by a model such as `openai/gpt-4o`."""
+    provider, slash, _ = (model or "").partition("/")
+    return _text(provider) if provider and slash else "unknown"
+
+
+def _mark_failed(span: Span, error_type: str, description: str | None) -> None:
+    span.set_attribute("error.type", error_type)
+    span.set_status(StatusCode.ERROR, description)
 
 
 def _text(value: str) -> str:
@@ -208,8 +231,17 @@ def _under(span: Span) -> Context:
     return set_span_in_context(span, Context())
 
 
-def _extract(traceparent: str | None) -> Context:
-    return _W3C.extract({"traceparent": traceparent} if traceparent else {}, Context())
+def _callers_context(traceparent: str | None) -> Context:
+    return _extract(traceparent, tracing.caller.get().tracestate_in(traceparent))
+
+
+def _extract(traceparent: str | None, tracestate: str | None) -> Context:
+    carrier = {"traceparent": traceparent, "tracestate": tracestate}
+    return _W3C.extract({name: text for name, text in carrier.items() if text}, Context())
+
+
+def _tracestate(span: Span) -> str | None:
+    return span.get_span_context().trace_state.to_header() or None
 
 
 def _traceparent(span: Span) -> str | None:

@@ -112,10 +112,10 @@ def sidecar(make_module_app, serve_module, receiver):
     )
 
 
-def play(sidecar, status):
+def play(sidecar, status, flags="01", **context):
     """A run of one call, within the agent's trace."""
     trace = uuid4().hex
-    context = {"traceparent": f"00-{trace}-{AGENT_SPAN}-01"}
+    context["traceparent"] = f"00-{trace}-{AGENT_SPAN}-{flags}"
     run = sidecar.http.post("/v1/runs", json={"workflow": "support"}, headers=context).json()["id"]
     answer = Desk(sidecar.url, {"Statewatch-Run": run}).call("update_ticket", status=status)
     sidecar.finish(run)
@@ -156,6 +156,54 @@ def test_a_silent_failure_can_be_followed_through_every_signal(sidecar, receiver
     assert (ended["level"], ended["silent"], ended["trace_id"]) == ("warning", True, trace)
     assert ended["findings"][0]["rule"] == "ticket-waits"
     assert "private-words" not in str(receiver.requests) + scraped + sidecar.log()
+
+
+@pytest.mark.parametrize("flags", ["00", "02"])
+def test_an_exemplar_names_no_trace_that_was_not_sampled(sidecar, receiver, flags):
+    run, trace, _ = play(sidecar, f"unsampled-{flags}", flags)
+    scraped = sidecar.http.get(
+        f"{sidecar.metrics_url}/metrics", headers={"Accept": "application/openmetrics-text"}
+    ).text
+    assert f'# {{run_id="{run}"}} 1.0' in scraped and trace not in scraped
+    receiver.whole(play(sidecar, f"sampled-after-{flags}")[0])
+    assert receiver.spans(run) == {}
+
+
+def test_spans_keep_the_tracestate_and_have_the_conventions_attributes(sidecar, receiver):
+    run, _, _ = play(sidecar, "with-state", tracestate="ot=th:0,vendor=a")
+    spans = receiver.whole(run)
+    assert [span.trace_state for span in spans.values()] == ["ot=th:0,vendor=a"] * 3
+    whole, call = (attributes(spans[n]) for n in ("invoke_agent desk", "tools/call update_ticket"))
+    assert (whole["gen_ai.provider.name"], whole["error.type"]) == ("unknown", "fail")
+    assert call["jsonrpc.request.id"] and "error.type" not in call
+
+
+@pytest.mark.parametrize(
+    ("own", "given"),
+    [
+        ({}, "of=run"),
+        ({"traceparent": f"00-{'1' * 32}-{AGENT_SPAN}-01", "tracestate": "of=call"}, "of=call"),
+        ({"traceparent": f"00-{'2' * 32}-{AGENT_SPAN}-01"}, "none"),
+    ],
+)
+def test_the_tool_server_gets_the_tracestate_of_its_trace(sidecar, receiver, own, given):
+    context = {"traceparent": f"00-{uuid4().hex}-{AGENT_SPAN}-01", "tracestate": "of=run"}
+    body = {"workflow": "support", "model": "openai/gpt-4o"}
+    run = sidecar.http.post("/v1/runs", json=body, headers=context).json()["id"]
+    assert Desk(sidecar.url, {"Statewatch-Run": run, **own}).call("tracestate").text == given
+    sidecar.finish(run)
+    assert attributes(receiver.whole(run)["invoke_agent desk"])["gen_ai.provider.name"] == "openai"
+
+
+def test_a_json_rpc_error_is_named_by_its_code(sidecar, receiver):
+    run = sidecar.open()
+    params = {"name": "refuse", "arguments": {}}
+    request = {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": params}
+    sidecar.http.post("/mcp/desk", json=request, headers={"Statewatch-Run": run})
+    sidecar.finish(run)
+    call = attributes(receiver.whole(run)["tools/call refuse"])
+    assert call["error.type"] == call["rpc.response.status_code"] == "-32602"
+    assert call["jsonrpc.request.id"] == "7"
 
 
 def test_a_blocked_commit_shows_in_every_signal(sidecar, receiver):
