@@ -15,6 +15,9 @@ database:
   # Files that the URLs name, such as a CA certificate, for the sidecar, init and the console.
   volumes: []
   volumeMounts: []
+  # Containers that lead to the database, such as the Cloud SQL Auth Proxy. They start first in the
+  # pods of the agent, init and the console. Give each a startupProbe, so that the rest waits for it.
+  proxies: []
 
 # `statewatch init`, as a Job before each install and upgrade.
 init:
@@ -25,6 +28,11 @@ init:
   rolePasswordSecret: {name: statewatch, key: role-password}
   ledgerPasswordSecret: {name: statewatch, key: ledger-password}
   hookWeight: 10 # keep it above that of your migration hook
+  serviceAccountName: "" # it must exist before the install, since the Job runs first
+  extraContainers: [] # they start before it, and stop when it does
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 256Mi}
@@ -46,6 +54,8 @@ listenHost: 0.0.0.0
 sidecar:
   metricsPort: 9464
   signingKeySecret: null # a PEM Ed25519 key for the ledger's checkpoints
+  # HTTPS for MCP and the run API: a Secret with tls.crt (for 127.0.0.1), tls.key and ca.crt.
+  tlsSecretName: ""
   env: [] # OTEL_*, or STATEWATCH_REDACT_KEY and the like by secretKeyRef
   resources:
     requests: {cpu: 100m, memory: 160Mi}
@@ -83,6 +93,11 @@ console:
   approversSecret: {name: statewatch-console, key: approvers} # NAME=TOKEN,NAME=TOKEN
   viewersSecret: null
   env: [] # STATEWATCH_CONSOLE_*, to sit behind an identity proxy
+  serviceAccountName: ""
+  extraContainers: [] # they start before it, and stop when it does
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}

@@ -87,6 +87,59 @@ def test_a_mistake_in_the_values_is_named(value, named):
     assert done.returncode == 1 and named in done.stderr and "secret@" not in done.stderr
 
 
+def pods(tmp_path, values):
+    """The specs of the agent, the Job and the console."""
+    (tmp_path / "values.yaml").write_text(json.dumps(values))
+    rendered = render(*EXAMPLE, "-f", tmp_path / "values.yaml")
+    names = {"agent": "", "init": "-init", "console": "-console"}
+    return rendered, {
+        part: rendered["Job" if part == "init" else "Deployment", f"desk-statewatch{suffix}"][
+            "spec"
+        ]["template"]["spec"]
+        for part, suffix in names.items()
+    }
+
+
+def test_a_proxy_to_the_database_starts_first_in_every_pod_and_lets_the_job_end(tmp_path):
+    proxy = {"name": "proxy", "image": "cloud-sql-proxy", "args": ["--port=5432", "a:b:c"]}
+    extra = {"name": "extra", "image": "extra"}
+    placement = {
+        "serviceAccountName": "sql-client",
+        "nodeSelector": {"pool": "private"},
+        "tolerations": [{"key": "private", "operator": "Exists"}],
+        "affinity": {"podAffinity": {}},
+    }
+    own = {**placement, "extraContainers": [extra]}
+    values = {"database": {"proxies": [proxy]}, "agent": placement, "init": own, "console": own}
+    _, specs = pods(tmp_path, values)
+    for part, pod in specs.items():
+        assert pod["initContainers"][0] == {**proxy, "restartPolicy": "Always"}
+        assert pod["initContainers"][1]["name"] == ("statewatch" if part == "agent" else "extra")
+        assert len(pod["containers"]) == 1
+        assert placement.items() <= pod.items() and "automountServiceAccountToken" not in pod
+
+
+def test_with_tls_the_agent_gets_the_issuer_and_never_the_key(tmp_path):
+    mine = {"name": "mine", "mountPath": "/mine"}
+    agent = {"containers": [{"name": "agent", "image": "agent", "volumeMounts": [mine]}]}
+    rendered, specs = pods(tmp_path, {"sidecar": {"tlsSecretName": "tls"}, "agent": agent})
+    volumes = {volume["name"]: volume for volume in specs["agent"]["volumes"]}
+
+    def secret_files(container):
+        return {
+            f"{mount['mountPath']}/{item['path']}"
+            for mount in container["volumeMounts"]
+            for item in volumes.get(mount["name"], {}).get("secret", {}).get("items", [])
+        }
+
+    [config] = documents(rendered["ConfigMap", "desk-statewatch"]["data"]["statewatch.yaml"])
+    sidecar, agent = specs["agent"]["initContainers"][0], specs["agent"]["containers"][0]
+    env = {variable["name"]: variable["value"] for variable in agent["env"]}
+    assert secret_files(sidecar) == {config["http_tls_cert"], config["http_tls_key"]}
+    assert secret_files(agent) == {env["STATEWATCH_CA_FILE"]} and mine in agent["volumeMounts"]
+    assert env["STATEWATCH_URL"] == "https://127.0.0.1:8400"
+
+
 def test_long_release_names_give_valid_and_distinct_names():
     first, second = ({name for _, name in render(*EXAMPLE, release="a" * 52 + end)} for end in "bc")
     assert not first & second

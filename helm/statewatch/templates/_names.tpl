@@ -32,6 +32,22 @@ securityContext:
   {{- toYaml .Values.securityContext | nindent 2 }}
 {{- end }}
 
+{{/* Who a pod runs as, and where. Takes the values of agent, init or console. */}}
+{{- define "statewatch.placement" -}}
+{{- range $key, $value := pick . "serviceAccountName" "nodeSelector" "tolerations" "affinity" }}
+{{- with $value }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Items of initContainers that start first and stop last, such as a proxy to the database. */}}
+{{- define "statewatch.companions" -}}
+{{- range . }}
+- {{ merge (dict "restartPolicy" "Always") . | toJson }}
+{{- end }}
+{{- end }}
+
 {{/* Takes a dict from variable names to references; null references are left out. */}}
 {{- define "statewatch.secretEnv" -}}
 {{- range $name, $reference := . }}

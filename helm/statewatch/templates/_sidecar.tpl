@@ -13,8 +13,11 @@ statewatch/sidecar: {{ include "statewatch.fullname" . | quote }}
 statewatch/config: {{ include "statewatch.config" . | sha256sum | quote }}
 {{- end }}
 
-{{/* An item of initContainers. Put it before the tool servers, so that it stops after them. */}}
+{{/* Items of initContainers. Put them before the tool servers, so that they stop after those. */}}
 {{- define "statewatch.sidecar" -}}
+{{- /* The sidecar is not started until it reaches the database, so a proxy has to come first. */ -}}
+{{- with .Values.database.proxies }}{{ include "statewatch.companions" . | trim }}
+{{ end -}}
 - name: statewatch
   restartPolicy: Always
   {{- include "statewatch.container" . | nindent 2 }}
@@ -60,6 +63,9 @@ statewatch/config: {{ include "statewatch.config" . | sha256sum | quote }}
     {{- if .Values.sidecar.signingKeySecret }}
     - {name: statewatch-signing, mountPath: /etc/statewatch/signing, readOnly: true}
     {{- end }}
+    {{- if .Values.sidecar.tlsSecretName }}
+    - {name: statewatch-tls, mountPath: /etc/statewatch/tls, readOnly: true}
+    {{- end }}
     {{- with .Values.database.volumeMounts }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
@@ -82,6 +88,19 @@ statewatch/config: {{ include "statewatch.config" . | sha256sum | quote }}
     items:
       - {key: {{ quote .key }}, path: key.pem}
 {{- end }}
+{{- with .Values.sidecar.tlsSecretName }}
+- name: statewatch-tls
+  secret:
+    secretName: {{ quote . }}
+    items:
+      - {key: tls.crt, path: tls.crt}
+      - {key: tls.key, path: tls.key}
+- name: statewatch-ca # apart, so that the agent never sees the key
+  secret:
+    secretName: {{ quote . }}
+    items:
+      - {key: ca.crt, path: ca.crt}
+{{- end }}
 {{- with .Values.database.volumes }}
 {{ toYaml . }}
 {{- end }}
@@ -90,7 +109,18 @@ statewatch/config: {{ include "statewatch.config" . | sha256sum | quote }}
 {{/* Items of the agent's env. */}}
 {{- define "statewatch.agentEnv" -}}
 - name: STATEWATCH_URL
-  value: http://127.0.0.1:{{ .Values.config.http_listen | default 8400 | toString | splitList ":" | last }}
+  value: {{ empty .Values.sidecar.tlsSecretName | ternary "http" "https" }}://127.0.0.1:{{ .Values.config.http_listen | default 8400 | toString | splitList ":" | last }}
+{{- if .Values.sidecar.tlsSecretName }}
+- name: STATEWATCH_CA_FILE
+  value: /etc/statewatch/ca/ca.crt
+{{- end }}
+{{- end }}
+
+{{/* Items of the agent's volumeMounts. */}}
+{{- define "statewatch.agentMounts" -}}
+{{- if .Values.sidecar.tlsSecretName -}}
+- {name: statewatch-ca, mountPath: /etc/statewatch/ca, readOnly: true}
+{{- end }}
 {{- end }}
 
 {{/* Items of a tool server's env. */}}
@@ -122,6 +152,10 @@ statewatch/config: {{ include "statewatch.config" . | sha256sum | quote }}
 {{- end -}}
 {{- if .Values.sidecar.signingKeySecret -}}
 {{- $_ = set $config "signing_key" "/etc/statewatch/signing/key.pem" -}}
+{{- end -}}
+{{- if .Values.sidecar.tlsSecretName -}}
+{{- $_ = set $config "http_tls_cert" "/etc/statewatch/tls/tls.crt" -}}
+{{- $_ = set $config "http_tls_key" "/etc/statewatch/tls/tls.key" -}}
 {{- end -}}
 {{- toPrettyJson $config -}}
 {{- end }}

@@ -20,11 +20,7 @@ spec:
       terminationGracePeriodSeconds: {{ int .Values.agent.terminationGracePeriodSeconds }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       securityContext: {{ toJson .Values.agent.podSecurityContext }}
-      {{- range $key, $value := pick .Values.agent "serviceAccountName" "nodeSelector" "tolerations" "affinity" }}
-      {{- with $value }}
-      {{ $key }}: {{ toJson . }}
-      {{- end }}
-      {{- end }}
+      {{- with include "statewatch.placement" .Values.agent }}{{ . | trim | nindent 6 }}{{ end }}
       # These start in order and stop in reverse, so an agent that is finishing still has its tools.
       initContainers:
         {{- include "statewatch.sidecar" . | nindent 8 }}
@@ -34,7 +30,9 @@ spec:
         {{- end }}
       containers:
         {{- range .Values.agent.containers }}
-        {{- include "statewatch.withEnv" (list . (include "statewatch.agentEnv" $)) | nindent 8 }}
+        {{- $mounts := concat (.volumeMounts | default list) (include "statewatch.agentMounts" $ | fromYamlArray) }}
+        {{- $container := empty $mounts | ternary . (merge (dict "volumeMounts" $mounts) .) }}
+        {{- include "statewatch.withEnv" (list $container (include "statewatch.agentEnv" $)) | nindent 8 }}
         {{- end }}
       volumes:
         {{- include "statewatch.volumes" . | nindent 8 }}

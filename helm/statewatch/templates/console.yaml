@@ -13,8 +13,15 @@ spec:
       labels: {{ toJson $selector }}
     spec:
       enableServiceLinks: false
+      {{- if not .Values.console.serviceAccountName }}
       automountServiceAccountToken: false
+      {{- end }}
+      {{- with include "statewatch.placement" .Values.console }}{{ . | trim | nindent 6 }}{{ end }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      {{- with concat (.Values.database.proxies | default list) (.Values.console.extraContainers | default list) }}
+      initContainers:
+        {{- include "statewatch.companions" . | trim | nindent 8 }}
+      {{- end }}
       containers:
         - name: console
           {{- include "statewatch.container" . | nindent 10 }}

@@ -18,8 +18,15 @@ spec:
     spec:
       restartPolicy: Never
       enableServiceLinks: false
+      {{- if not .Values.init.serviceAccountName }}
       automountServiceAccountToken: false
+      {{- end }}
+      {{- with include "statewatch.placement" .Values.init }}{{ . | trim | nindent 6 }}{{ end }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      {{- with concat (.Values.database.proxies | default list) (.Values.init.extraContainers | default list) }}
+      initContainers:
+        {{- include "statewatch.companions" . | trim | nindent 8 }}
+      {{- end }}
       containers:
         - name: init
           {{- include "statewatch.container" . | nindent 10 }}
