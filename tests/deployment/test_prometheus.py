@@ -171,6 +171,9 @@ def test_the_first_silent_failure_pages_and_the_dashboard_shows_it(sidecars, pro
     top = {p["title"]: p for p in DASHBOARD["panels"] if p["gridPos"]["y"] == 0}
     now = top["Tool-call success and state correctness"]["targets"]
     eventually(lambda: [values(expanded(target["expr"])) for target in now] == [[1], [0.5]])
+    [silent] = next(p for p in DASHBOARD["panels"] if p["title"] == "Silent failures")["targets"]
+    committed = expanded(silent["expr"]).replace("{agent=~", '{committed="true", agent=~')
+    assert values(f"({committed}) > 0") == [1]
     for panel in DASHBOARD["panels"]:
         for target in panel["targets"]:
             eventually(lambda query=target["expr"]: values(expanded(query)))
