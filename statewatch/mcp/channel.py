@@ -51,7 +51,7 @@ class McpSession:
 
 
 @dataclass(slots=True, eq=False)
-class _Pending:
+class _OwedReply:
     request: ClientMessage
     session: McpSession | None  # None for the relay's own
     sent_at: float
@@ -71,7 +71,7 @@ class Channel:
         self._program, self._limits, self._sessions = program, limits, sessions
         self.sole: McpSession | None = None
         self._loop = asyncio.get_running_loop()
-        self._pending: dict[Any, _Pending] = {}  # by the id that the server sees
+        self._pending: dict[Any, _OwedReply] = {}  # by the id that the server sees
         self._questions: dict[Any, tuple[McpSession, Outlet]] = {}  # the server's open requests
         self._verdict: asyncio.TimerHandle | None = None  # kills it unless it speaks first
         self.settled = asyncio.Event()  # clear while it is past a time limit and silent
@@ -92,7 +92,7 @@ class Channel:
             if "progressToken" in request.meta and not self.sole:
                 meta = {**request.meta, "progressToken": id}
                 message["params"] = {**request.params, "_meta": meta}
-        pending = _Pending(request, None if client is NOBODY else session, self._loop.time())
+        pending = _OwedReply(request, None if client is NOBODY else session, self._loop.time())
         self._pending[id] = pending
         try:
             self.process.write(message)
@@ -120,7 +120,7 @@ class Channel:
                 return True
         return False
 
-    def _suspect(self, pending: _Pending) -> None:
+    def _suspect(self, pending: _OwedReply) -> None:
         """A server that answers nothing, not even a ping, until the call's time is up, hangs."""
         remaining = pending.sent_at + self._limits.call_seconds - self._loop.time()
         if remaining < self._limits.call_seconds / 10:
@@ -143,7 +143,7 @@ class Channel:
             self._verdict = None
             self.settled.set()
 
-    def _find(self, id: Any) -> _Pending | None:
+    def _find(self, id: Any) -> _OwedReply | None:
         return self._pending.get(id) if is_id(id) else None
 
     def _receive(self, message: Message, raw: bytes) -> None:
@@ -232,6 +232,6 @@ class Channel:
         return ServerFailed(cause, reached=reached)
 
 
-def _restore_subscription(holder: Message, pending: _Pending) -> None:
+def _restore_subscription(holder: Message, pending: _OwedReply) -> None:
     if _SUBSCRIPTION in member(holder, "_meta"):
         holder["_meta"][_SUBSCRIPTION] = pending.request.id

@@ -47,7 +47,7 @@ def _pairs(value: Any) -> Any:
 
 
 Text = Annotated[str, Field(min_length=1)]
-Name = Annotated[str, Field(min_length=1, max_length=200)]
+NameText = Annotated[str, Field(min_length=1, max_length=200)]
 Sql = Annotated[Text, WithJsonSchema({"type": ["string", "boolean", "number"]})]
 Names = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=Text | list[Text])]
 Ops = Annotated[list[Op], BeforeValidator(_ops, json_schema_input_type=Op | list[Op])]
@@ -87,7 +87,7 @@ class ForEach(Selection):
 
 
 class RuleSpec(Selection):
-    name: Name = ""
+    name: NameText = ""
     """What findings and metrics call the rule. Default: made from its section and selector."""
     message: Text = ""
     """What to tell the agent or the approver, ahead of the details."""
@@ -136,7 +136,7 @@ class PolicySpec(_Spec):
 
     version: Annotated[Literal[1], BeforeValidator(_version)] = 1
     """The version of the policy language."""
-    name: Name
+    name: NameText
     """What findings and metrics call the policy."""
     description: str = ""
     """For readers; it has no effect."""
