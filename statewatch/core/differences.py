@@ -10,8 +10,8 @@ _LONGEST_WORD = 40  # characters
 _WORD = rf"[\w.@-]{{1,{_LONGEST_WORD}}}"
 _TOKEN = re.compile(rf"{_WORD}|.", re.DOTALL)
 _MOST_TOKENS = 3000  # matching takes time that grows with their square
-_CONTEXT = 80  # characters that are kept at each end of a long equal stretch
-_SIGNS = {" ": "·", "\t": "→", "\r": "␍", "\n": "↵\n"}
+_CONTEXT = 50  # characters that are kept at each end of a long equal stretch
+_SIGNS = {" ": "·", "\t": "→", "\n": "↵\n"}
 
 
 class Passage(NamedTuple):
@@ -73,7 +73,7 @@ def _matched(old: str, new: str) -> Iterator[tuple[str, str]]:
 
 
 def _folded(text: str) -> list[Passage]:
-    if len(text) <= 4 * _CONTEXT:
+    if len(text) <= 6 * _CONTEXT:
         return [Passage("equal", text)] if text else []
     return [
         Passage("equal", text[:_CONTEXT]),

@@ -54,7 +54,7 @@ class HeldAttempt(NamedTuple):
         rows = "the covered rows" if self.divided else "the rows that the rule selected"
         return (
             f"A yes lets this agent save {rows} once, in any run; their ignored and generated "
-            "columns may differ. It fixes nothing else: the retry may have other arguments and "
+            "columns may differ. It binds nothing else: the retry may have other arguments and "
             "other rows, and those are saved too unless a rule stops them."
         )
 

@@ -5,6 +5,8 @@ import psycopg
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.ledger.recording import WRONG, Recorder, decide, end, need, new_call, new_run, update
+
 pytestmark = pytest.mark.programs
 
 TOKEN = "ann-token-0123456789"
@@ -80,3 +82,43 @@ def test_an_approver_reads_a_blocked_commit_and_lets_a_held_one_through(
     expect(page.locator(".facts")).to_contain_text("The machine arrived broken.")
     assert complaints == []  # which is where a breach of the CSP would show
     assert all(address.startswith(url) for address in requested)
+
+
+# Where on the screen a text is, as one rectangle for each line that it takes.
+PLACES = """(text) => {
+    const nodes = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+    while (nodes.nextNode() && !nodes.currentNode.data.includes(text));
+    const range = new Range(), start = nodes.currentNode.data.indexOf(text);
+    range.setStart(nodes.currentNode, start);
+    range.setEnd(nodes.currentNode, start + text.length);
+    return [...range.getClientRects()].map(place => place.toJSON());
+}"""
+
+
+def test_the_pages_can_be_read_on_a_phone(make_module_app, start_console, page):
+    amount, hebrew = "12345678901234567890.25", "\u05e9\u05dc\u05d5\u05dd"
+    store = Recorder(make_module_app())
+    store.start()
+    run = new_run("wrong", task="late")
+    store.open_run(run)
+    store.note_call(run, new_call(run, arguments={"lines": [hebrew, 4711]}))
+    store.commit(run, decide(run, changes=[update("0.00", amount)]))
+    held = decide(run, "held", findings=[WRONG])
+    store.claim_approvals(run, held, [need()])
+    store.note_decision(run, held)
+    store.note_end(end(run, [WRONG]))
+    store.stop()
+    url = start_console(store.app)
+    page.set_viewport_size({"width": 390, "height": 844})
+
+    for path in ("/runs", "/blocked", "/approvals", "/reliability", "/chain", "/runs/wrong", "/"):
+        page.goto(url + path)
+        too_wide = "(all) => all.filter(each => each.scrollWidth > each.clientWidth).length"
+        assert page.locator("html, .card:not(:has(.figures))").evaluate_all(too_wide) == 0, path
+        for label in page.locator(".chart text:visible").all():
+            assert label.bounding_box()["height"] >= 10, path
+    expect(page.locator(".chart a")).to_have_count(1)  # the Tab key stops at bars alone
+
+    page.goto(f"{url}/runs/wrong")
+    assert len(page.evaluate(PLACES, amount)) == 1
+    assert page.evaluate(PLACES, hebrew)[0]["right"] < page.evaluate(PLACES, "4711")[0]["left"]
