@@ -11,6 +11,7 @@ from statewatch.console.silent import SilentCounts
 from statewatch.core.documents import Document
 from statewatch.core.model import now
 from statewatch.ledger import reading
+from statewatch.ledger.filters import PASSED
 
 KINDS = ("wrong", "missing", "extra")
 _RULES_SHOWN = 8
@@ -49,7 +50,7 @@ _REFUSALS = """
 _CUT_SHORT = f"""
     select 'cut_short', count(*) from statewatch.entries
     where verdict = 'pass' and ending in ('error', 'abandoned', 'truncated')
-        and not {reading.PASSED} and {{}}
+        and not {PASSED} and {{}}
 """
 _ROLLBACKS = "select 'rolled_back', count(*) from statewatch.entries where {}"
 _WAITING = (

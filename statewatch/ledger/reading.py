@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -16,118 +15,20 @@ from statewatch.core.model import Decision, Ending, Origin, Run, Verdict
 from statewatch.database import connections
 from statewatch.database.connections import SyncConnection as SyncConnection
 from statewatch.ledger import decoding
-from statewatch.ledger.format import INTACT, ROWS, ascii_json, label
+from statewatch.ledger.filters import IN_REHEARSAL, ROLLED_BACK
+from statewatch.ledger.filters import Filter as Filter
+from statewatch.ledger.format import INTACT, ROWS, label
 
 Place = tuple[datetime, int]  # the `at` and `seq` of the last row of the page before
 
 INSTALLED = "select current_setting('server_encoding'), count(*) from statewatch.chain"
 # What decoding raises for a text that is no entry.
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
-# The end of a held run whose changes were undone. No column says so, but the text does; with the
-# entry's own time (its sixth quoted field) in it, no value of the agent's can pass for that text.
-# The index `rollbacks` has the same condition.
-ROLLED_BACK = """
-    ending is not null and not rehearse and records > 0 and strpos(
-        body, '"end":{"at":"' || split_part(body, '"', 6) || '","committed":false'
-    ) > 0
-"""
-# Of an ended run. An agent that crashes or hangs at once breaks no rule, and must not pass by that.
-# Outside a rehearsal, `truncated` is a dialogue that was cut short, and its state decides.
-PASSED = """(
-    verdict = 'pass' and ending not in ('error', 'abandoned')
-    and not (ending = 'truncated' and rehearse is true)
-)"""
-_IN_REHEARSAL = """
-    exists (select from statewatch.entries as own where own.run = entries.run and own.rehearse)
-"""
 _PAGE = 200
-_MOST_SLASHES = 8
 _SESSION = """
     set default_transaction_isolation = 'read committed'; set jit = off;
     set client_encoding = 'UTF8'; set datestyle = 'ISO'; set timezone = 'UTC'
 """
-
-
-@dataclass(frozen=True)
-class Filter:
-    """What is left unset selects everything. A run's time is when it ended."""
-
-    since: datetime | None = None
-    until: datetime | None = None  # exclusive
-    agent: str | None = None
-    workflow: str | None = None
-    # `rule` or `policy/rule`, that found or held something; in a run, also at one of its commits.
-    rule: str | None = None
-    decision: str | None = None  # of entries
-    silent: bool = False  # this and the next five are of runs
-    verdict: str | None = None
-    task: str | None = None
-    broken: bool = False  # `rule` is among the run's own findings
-    passed: bool = False
-    rolled_back: bool = False
-    rehearse: bool | None = None  # only rehearsals, or none
-
-    def sql(self) -> tuple[str, list[Any]]:
-        """A condition on `statewatch.entries`, and its parameters."""
-        tests = {
-            "at >= %s": self.since,
-            "at < %s": self.until,
-            "agent = %s": self.agent,
-            "workflow = %s": self.workflow,
-            "decision = %s": self.decision,
-            "verdict = %s": self.verdict,
-            "task = %s": self.task,
-        }
-        flags = {
-            "silent": self.silent,
-            PASSED: self.passed,
-            ROLLED_BACK: self.rolled_back,
-            _IN_REHEARSAL: self.rehearse is True,
-            f"not {_IN_REHEARSAL}": self.rehearse is False,
-        }
-        used = {test: value for test, value in tests.items() if value is not None}
-        params = [label(value) if isinstance(value, str) else value for value in used.values()]
-        conditions = [*used, *(test for test, wanted in flags.items() if wanted)]
-        if self.rule is not None:
-            condition, names = _broke(self.rule) if self.broken else _names_rule(self.rule)
-            conditions.append(condition)
-            params += names
-        return " and ".join(conditions) or "true", params
-
-
-def _broke(rule: str) -> tuple[str, list[Any]]:
-    names = [label(rule), *(label(name) for _, name in _qualified(rule))]
-    condition = """
-        rules && %s::text[] and exists (
-            select from unnest(broken) as name where name = %s or right(name, %s) = %s
-        )
-    """
-    return condition, [names, names[0], len(rule) + 1, f"/{names[0]}"]
-
-
-def _names_rule(rule: str) -> tuple[str, list[Any]]:
-    """The column `rules` holds bare names, so the policy is looked for in the entries' text."""
-    condition = "rules @> array[%s]"
-    params: list[Any] = [label(rule)]
-    for policy, name in _qualified(rule):
-        pair = jsontext.dumps({"policy": policy, "rule": name})[1:-1]
-        for spelling in dict.fromkeys([pair.decode(), ascii_json(pair).decode()]):
-            condition += """
-                or rules @> array[%s] and (strpos(body, %s) > 0 or ending is not null and (
-                    select bool_or(own.rules is not null and strpos(own.body, %s) > 0)
-                    from statewatch.entries as own where own.run = entries.run
-                ))
-            """
-            params += [label(name), spelling, spelling]
-    return f"({condition})", params
-
-
-def _qualified(rule: str) -> list[tuple[str, str]]:
-    """The ways to read it as `policy/rule`: either name may hold a slash itself."""
-    slashes = [at for at, character in enumerate(rule) if character == "/"]
-    return [(rule[:at], rule[at + 1 :]) for at in slashes[:_MOST_SLASHES]]
-
-
 EVERYTHING = Filter()
 
 
@@ -323,7 +224,7 @@ def list_refusals(
     """Decisions other than `allowed`, newest first."""
     rows = f"'{ROWS.decode()}'"
     columns = f"""
-        seq, at, run, agent, workflow, {_IN_REHEARSAL}, {INTACT},
+        seq, at, run, agent, workflow, {IN_REHEARSAL}, {INTACT},
         split_part(body, {rows}, 1) || case when strpos(body, {rows}) > 0 then '}}}}' else '' end
     """
     kind = "decision <> 'allowed' and kind = 'decision'"

@@ -1,7 +1,8 @@
 """Attempts from the ledger: the ended runs that have a `task`."""
 
+from statewatch.ledger.filters import PASSED, Filter
 from statewatch.ledger.format import label
-from statewatch.ledger.reading import PASSED, Filter, SyncConnection
+from statewatch.ledger.reading import SyncConnection
 from statewatch.reliability.attempts import Attempt, JudgedRun
 
 

@@ -190,7 +190,7 @@ def _as_attempt(task: Task, run: Document, *, finished: bool) -> Attempt:
         kinds=sorted({finding["kind"] for finding in findings}),
         rules=sorted({f"{finding['policy']}/{finding['rule']}" for finding in findings}),
     )
-    # As `reading.PASSED` has it for a rehearsal, so that a later report agrees.
+    # As `filters.PASSED` has it for a rehearsal, so that a later report agrees.
     passed = judged.verdict == "pass" and judged.ending not in UNFINISHED
     cost = None if run["cost_usd"] is None else float(run["cost_usd"])
     return Attempt(task.name, passed, run["model"], run["workflow"], cost, judged)

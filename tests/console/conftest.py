@@ -1,10 +1,12 @@
 import html
 import re
+import uuid
 
 import httpx
 import pytest
 
 from statewatch.demo.stack import DemoProcess
+from tests.ledger.recording import Recorder, decide, need, new_run
 
 
 def words_of(response):
@@ -74,3 +76,31 @@ def visit():
     yield new
     for visitor in visitors:
         visitor.close()
+
+
+@pytest.fixture(scope="module")
+def url(app, start_console):
+    """Of a read-only console over the module's `app`."""
+    return start_console(app)
+
+
+@pytest.fixture
+def reader(visit, url):
+    return visit(url)
+
+
+@pytest.fixture(scope="module")
+def store(make_module_app):
+    recorder = Recorder(make_module_app())
+    recorder.start()
+    yield recorder
+    recorder.stop()
+
+
+@pytest.fixture
+def pending(store):
+    """The address of a new request."""
+    run = new_run()
+    store.open_run(run)
+    [asked] = store.claim_approvals(run, decide(run, "held"), [need(uuid.uuid4().hex)])
+    return f"/approvals/{asked.id}"

@@ -1,6 +1,5 @@
 import socket
 import time
-import uuid
 
 import httpx
 import pytest
@@ -9,7 +8,6 @@ from statewatch.config.settings import Address
 from statewatch.console.access import SESSION_COOKIE, Access, AccessOptions, Person
 from statewatch.core.errors import BadInput
 from statewatch.ledger import approvals, reading
-from tests.ledger.recording import Recorder, decide, need, new_run
 from tests.support.sidecar import statewatch
 
 ANN, VIC = "ann-token-0123456789", "vic-token-0123456789"
@@ -20,29 +18,12 @@ YES = {"answer": "approve", "reason": "The customer showed a receipt."}
 
 
 @pytest.fixture(scope="module")
-def store(make_module_app):
-    recorder = Recorder(make_module_app())
-    recorder.start()
-    yield recorder
-    recorder.stop()
-
-
-@pytest.fixture(scope="module")
 def url(store, start_console):
     return start_console(
         store.app,
         *("--approver", f"ann={ANN}", "--trusted-proxy", PROXY, "--proxy-approver", "*@ops.test"),
         STATEWATCH_CONSOLE_VIEWERS=f"vic={VIC},val=val-token-0123456789",
     )
-
-
-@pytest.fixture
-def pending(store):
-    """The address of a new request."""
-    run = new_run()
-    store.open_run(run)
-    [asked] = store.claim_approvals(run, decide(run, "held"), [need(uuid.uuid4().hex)])
-    return f"/approvals/{asked.id}"
 
 
 @pytest.fixture

@@ -8,8 +8,10 @@ import pytest
 
 from statewatch.core.model import now
 from statewatch.ledger import approvals, reading
+from statewatch.ledger.filters import ROLLED_BACK
 from tests.console.conftest import words_of
 from tests.ledger.recording import WRONG, Recorder, decide, end, need, new_call, new_run, update
+from tests.support.sidecar import statewatch
 
 NAMESAKE = replace(WRONG, policy="other/team")
 HEBREW = "\u05e9\u05dc\u05d5\u05dd \u05e2\u05d5\u05dc\u05dd"
@@ -48,16 +50,6 @@ def app(make_module_app):
     store.note_decision(subtle, decide(subtle, "would_block", [], findings=[NAMESAKE]))
     store.stop()
     return app
-
-
-@pytest.fixture(scope="module")
-def url(app, start_console):
-    return start_console(app)
-
-
-@pytest.fixture
-def reader(visit, url):
-    return visit(url)
 
 
 def runs_at(reader, address):
@@ -117,9 +109,11 @@ def test_an_entry_that_does_not_say_what_is_covered_claims_nothing(reader):
     assert "status open solved" in words
 
 
-def test_a_small_difference_is_marked_and_hebrew_is_kept_in_its_place(reader):
+def test_a_small_difference_is_marked_and_hebrew_is_kept_in_its_place(app, reader):
     page = reader.get("/runs/subtle").text
     assert re.findall("<mark>(.*?)</mark>", page) == ["", "·", "yes", "no"]
+    shown = statewatch("runs", "show", "subtle", "--ledger", app.ledger_url).stdout
+    assert re.findall("«(.*?)»", shown) == ["yes", "no"] and len(shown) < 3000
     assert f"[ &#34;<bdi>{HEBREW}</bdi>&#34;, 5 ]" in page
     assert f'value="{HEBREW}"' in reader.get("/runs", params={"task": HEBREW}).text
 
@@ -144,5 +138,5 @@ def test_a_time_can_be_typed_as_it_is_printed(reader):
 def test_the_condition_for_rollbacks_is_that_of_their_index(app):
     with reading.connect(app.ledger_url) as connection:
         connection.execute("set enable_seqscan = off")
-        query = f"explain select at from statewatch.entries where {reading.ROLLED_BACK}"
+        query = f"explain select at from statewatch.entries where {ROLLED_BACK}"
         assert "rollbacks" in str(connection.execute(query).fetchall())

@@ -69,16 +69,6 @@ def app(make_module_app):
     return app
 
 
-@pytest.fixture(scope="module")
-def url(app, start_console):
-    return start_console(app)
-
-
-@pytest.fixture
-def reader(visit, url):
-    return visit(url)
-
-
 def runs_at(reader, address):
     return [link.removeprefix("/runs/") for link in reader.links(address, "/runs/")]
 

@@ -4,13 +4,10 @@ import base64
 import ssl
 import subprocess
 import threading
-import uuid
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-
-from tests.ledger.recording import Recorder, decide, need, new_run
 
 VAL = "val-token-0123456789"
 HOST, IDENTITY, PROXY = "console.test", "X-Forwarded-Email", "127.0.0.2"
@@ -40,14 +37,6 @@ class Proxy(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.forward()
-
-
-@pytest.fixture(scope="module")
-def store(make_module_app):
-    recorder = Recorder(make_module_app())
-    recorder.start()
-    yield recorder
-    recorder.stop()
 
 
 @pytest.fixture(scope="module")
@@ -82,14 +71,6 @@ def proxy(console, tmp_path_factory):
 @pytest.fixture
 def browser(visit, proxy):
     return visit(proxy[0], verify=proxy[1], headers={"Host": HOST, "Origin": f"https://{HOST}"})
-
-
-@pytest.fixture
-def pending(store):
-    run = new_run()
-    store.open_run(run)
-    [asked] = store.claim_approvals(run, decide(run, "held"), [need(uuid.uuid4().hex)])
-    return f"/approvals/{asked.id}"
 
 
 @pytest.mark.parametrize("name", ["bo@ops.test", "Zoë Müller"])

@@ -107,6 +107,16 @@ def test_it_reads_as_it_did(upgraded, name, command):
     assert within(stored(name), ask_ledger(upgraded, *command)) == stored(name)
 
 
+def test_the_console_shows_all_of_it(upgraded):
+    pages = [f"/approvals/{request['id']}" for request in stored("approvals.json")]
+    for run in stored("runs.json"):
+        pages.append(f"/runs/{run['id']}")
+        pages += [f"/decisions/{each['id']}?run={run['id']}" for each in run["decisions"]]
+    with console(upgraded) as browser:
+        for page in ["/", "/runs", "/blocked", "/approvals", "/chain", *pages]:
+            assert "damaged" not in browser.get(page).raise_for_status().text, page
+
+
 def test_the_export_verifies_without_a_database():
     export = RELEASE / "export.jsonl"
     report = json.loads(output("audit", "verify", export, *PUBLIC_KEY, "--json"))

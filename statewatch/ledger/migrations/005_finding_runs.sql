@@ -1,6 +1,6 @@
 -- Lists that would otherwise read every ending or every approval.
 
--- Its condition is ROLLED_BACK of reading.py, which explains it.
+-- Its condition is ROLLED_BACK of filters.py, which explains it.
 create index rollbacks on statewatch.entries (at, seq)
     where ending is not null and not rehearse and records > 0 and strpos(
         body, '"end":{"at":"' || split_part(body, '"', 6) || '","committed":false'
