@@ -1,11 +1,17 @@
 # Each target sets up what it needs: the virtual environment, PostgreSQL, other programs.
 
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+# More workers than a small machine has cores, since many tests wait for a limit to pass.
+WORKERS := 4
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 WITH_POSTGRESQL := bash tools/with-postgresql.sh
+ON_POSTGRESQL_18 := STATEWATCH_PG_BIN="$(CURDIR)/.tools/postgresql-18/bin"
 export STATEWATCH_CORPUS ?= $(abspath ../shared/corpus)
+# The tests start Python hundreds of times, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-postgresql-18 programs lint replay bench drill pins
+.PHONY: demo test test-programs test-postgresql-18 test-all test-release
+.PHONY: programs lint replay bench drill pins
 .NOTPARALLEL:
 
 demo: .venv/.runtime
@@ -14,13 +20,25 @@ demo: .venv/.runtime
 test: .venv/.development
 	$(WITH_POSTGRESQL) $(PYTEST) -m "not programs and not long"
 
-test-all: test programs
-	$(WITH_POSTGRESQL) $(PYTEST) -m "programs or long"
+test-programs: programs
+	$(WITH_POSTGRESQL) $(PYTEST) -m "programs and not long"
 
 test-postgresql-18: .venv/.development
 	bash tools/install/postgresql-18.sh
-	STATEWATCH_PG_BIN="$(CURDIR)/.tools/postgresql-18/bin" $(PYTEST) \
-		$(wildcard tests/gate tests/database)
+	$(ON_POSTGRESQL_18) $(PYTEST) -m "by_version and not programs and not long"
+
+test-all: programs
+	$(WITH_POSTGRESQL) $(PYTEST)
+
+# tests/support/release.py says what the seed changes.
+SEED := $(shell od -An -N4 -tu4 /dev/urandom | tr -d ' ')
+test-release: export RELEASE_SEED := $(SEED)
+test-release: programs
+	@test -d "$(STATEWATCH_CORPUS)" || { echo "Set STATEWATCH_CORPUS to the corpus." >&2; exit 2; }
+	@echo "Seed $(SEED). To repeat this run: make test-release SEED=$(SEED)"
+	$(WITH_POSTGRESQL) $(PYTEST)
+	$(ON_POSTGRESQL_18) $(PYTEST) tests/gate tests/database
+	$(ON_POSTGRESQL_18) $(PYTEST) -m by_version --ignore tests/gate --ignore tests/database
 
 programs: .venv/.development
 	bash tools/install-all.sh
@@ -58,5 +76,5 @@ PIP := $(BIN)/python -m pip install -qq --disable-pip-version-check --no-deps
 
 .venv/.development: requirements-dev.txt .venv/.runtime
 	@echo "Installing the pinned test tools into .venv"
-	@$(PIP) -r requirements-dev.txt
+	@$(PIP) --no-compile -r requirements-dev.txt
 	@touch $@

@@ -7,16 +7,42 @@ from hypothesis import HealthCheck, settings
 
 from statewatch.database.cluster import Cluster
 from tests.support.application import Application
+from tests.support.release import IS_RELEASE, SEED
 from tests.support.sidecar import Sidecar
 
 settings.register_profile(
     "seeded",
-    derandomize=True,
+    derandomize=not IS_RELEASE,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A worker takes a whole file at a time. These take longest, so they must not be left until last.
+SLOW_FILES = (
+    "tests/replay/",
+    "tests/gate/test_same_as_direct.py",
+    "tests/limits/",
+    "tests/project/test_installs.py",
+    "tests/deployment/",
+    "tests/demo/",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    if IS_RELEASE:
+        config.option.hypothesis_seed = str(SEED)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if IS_RELEASE:
+        terminalreporter.write_line(f"To repeat this run: make test-release SEED={SEED}")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FILES))
 
 
 @pytest.fixture(scope="session")
@@ -70,7 +96,7 @@ def make_module_app(cluster):
 
 @pytest.fixture(scope="module")
 def serve_module(make_module_app, tmp_path_factory):
-    """Like `serve`, for one sidecar that a module's tests share: starting one takes a second."""
+    """Like `serve`, for one sidecar that a module's tests share."""
     yield from _sidecars(tmp_path_factory.mktemp("sidecars"))
 
 

@@ -11,6 +11,8 @@ from statewatch.core import jsontext
 from statewatch.ledger import reading
 from tests.database.support import EVENTS
 
+pytestmark = pytest.mark.by_version
+
 SCHEMA = f"""{EVENTS}
 create table visits (region text, page text) partition by list (lower(region));
 create table visits_eu partition of visits for values in ('eu');

@@ -64,6 +64,7 @@ def as_dba(app, sql):
         ("grant execute on function statewatch.append_evidence to public", "", "append_evidence"),
     ],
 )
+@pytest.mark.by_version
 def test_each_power_is_named_with_a_fix_that_works(shared, doctor, grant, undo, cause):
     as_dba(shared, f"grant {{team}} to {{me}}; {grant}")
     found = doctor(shared)
@@ -84,6 +85,7 @@ def test_each_power_is_named_with_a_fix_that_works(shared, doctor, grant, undo, 
         "alter database {1} owner to {0}",
     ],
 )
+@pytest.mark.by_version
 def test_a_superuser_or_owner_is_told_to_use_another_login(make_app, init, doctor, power):
     app = make_app(TICKETS)
     run_sql(app.superuser_url, power.format(app.role, app.name))
@@ -93,6 +95,7 @@ def test_a_superuser_or_owner_is_told_to_use_another_login(make_app, init, docto
     assert "serve will refuse this role" in warned.err
 
 
+@pytest.mark.by_version
 def test_an_ordinary_application_role_is_sound(make_app, doctor):
     app = make_app(TICKETS + "create extension citext; create schema own")
     run_sql(

@@ -16,7 +16,7 @@ http = httpx.Client(trust_env=False, timeout=60)
 
 def program(name):
     found = next(ROOT.glob(f".tools/*/bin/{name}"), None)
-    assert found, f"{name} is not installed; `make test-all` installs it"
+    assert found, f"{name} is not installed; `make programs` installs it"
     return found
 
 

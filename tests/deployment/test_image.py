@@ -59,6 +59,7 @@ def test_the_stack_is_published_on_loopback_and_its_files_exist(compose, tmp_pat
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_the_image_installs_and_runs_the_compose_stack(compose, make_app, tmp_path):
     image = build(tmp_path)
     assert image["USER"] == "65532:65532"

@@ -35,6 +35,7 @@ def test_a_cancel_while_idle_does_nothing(shop):
 
 
 @pytest.mark.parametrize("rehearse", [False, True])
+@pytest.mark.by_version
 def test_a_cancel_while_running(shop, rehearse):
     run = shop.sidecar.open(rehearse=rehearse)
     with shop.connect(run) as connection, ThreadPoolExecutor() as pool:
@@ -69,6 +70,7 @@ def test_notifications_arrive_once_their_transaction_is_allowed(shop):
 
 
 @pytest.mark.parametrize("level", psycopg.IsolationLevel)
+@pytest.mark.by_version
 def test_every_isolation_level(shop, level):
     with shop.connect(autocommit=False) as connection:
         connection.isolation_level = level
@@ -139,6 +141,7 @@ def start(shop, version, *parameters):
     return replies
 
 
+@pytest.mark.by_version
 def test_protocol_versions(shop):
     old, new = start(shop, wire.VERSION_3), start(shop, wire.VERSION_3 | 2)
     assert (len(old["K"]), len(new["K"]), "v" in old | new) == (8, 36, False)
@@ -148,6 +151,7 @@ def test_protocol_versions(shop):
     assert b"replication" in start(shop, wire.VERSION_3, b"replication", b"database")["E"]
 
 
+@pytest.mark.by_version
 def test_libpq_cancels_over_protocol_3_2(shop):
     with shop.connect(min_protocol_version="3.2") as connection, ThreadPoolExecutor() as pool:
         running = pool.submit(connection.execute, "select pg_sleep(60)")

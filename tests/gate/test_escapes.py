@@ -9,6 +9,8 @@ from tests.gate import raw
 from tests.gate.shop import blocked
 from tests.support.sidecar import eventually
 
+pytestmark = pytest.mark.by_version
+
 BAD = "update accounts set balance = -1 where id = 1"
 FROZEN = "update accounts set balance = 1 where id = 9"
 TEMP_WRITER = f"create function pg_temp.bad() returns int language sql as '{BAD} returning 1'"

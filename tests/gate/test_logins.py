@@ -82,6 +82,7 @@ def by_libpq(options):
     return True
 
 
+@pytest.mark.by_version
 def test_each_sslmode_means_what_it_means_to_libpq(secure, cluster):
     logins = [secure.url(), secure.url("postgres", "in_the_clear", "pw"), cluster.url()]
     roots = [secure.certificate, secure.stranger, secure.folder / "absent.pem"]
@@ -108,6 +109,7 @@ def test_each_sslmode_means_what_it_means_to_libpq(secure, cluster):
         ("in_the_clear", {"channel_binding": "require"}, False),
     ],
 )
+@pytest.mark.by_version
 def test_password_methods(secure, user, more, accepted):
     options = conninfo_to_dict(secure.url("postgres", user, "pw")) | more
     assert by_the_gate(options) == by_libpq(options) == accepted

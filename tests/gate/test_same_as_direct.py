@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from statewatch.core.values import parse_record
 from statewatch.ledger import reading
 from tests.gate import raw
+from tests.support.release import examples
 from tests.support.sidecar import statewatch
 
 SCHEMA = """
@@ -181,7 +182,7 @@ def play(twins, script, *, pipelined=False, **run_options):
     return replies
 
 
-@settings(max_examples=120, phases=[Phase.generate])
+@settings(max_examples=examples(60), phases=[Phase.generate])
 @given(st.lists(batches, min_size=4, max_size=14), st.booleans())
 def test_replies_tables_and_record_agree(twins, script, pipelined):
     direct, gated = play(twins, script, pipelined=pipelined)
@@ -191,7 +192,7 @@ def test_replies_tables_and_record_agree(twins, script, pipelined):
 HELD = {"expect": [], "ignore": ["*.*"], "mode": "enforce", "commit": "per_run"}
 
 
-@settings(max_examples=60, phases=[Phase.generate])
+@settings(max_examples=examples(30), phases=[Phase.generate])
 @given(st.lists(batches, min_size=4, max_size=14))
 def test_a_held_run_agrees_too(twins, script):
     direct, gated = play(twins, script, **HELD)
@@ -224,12 +225,14 @@ def test_two_executes_and_a_trailing_describe(twins):
     assert both(twins, (messages,)) == ["12C12DCTZ"]
 
 
+@pytest.mark.by_version
 def test_a_failing_execute_answers_without_flush_or_sync(twins):
     failing = raw.statement("insert into parents values (1)")
     assert both(twins, (failing, "E"), (raw.SYNC,)) == ["12E", "Z"]
 
 
 @pytest.mark.parametrize(("rows", "answer"), [(b"7\tseven\n", "CZ"), (b"1\tagain\n", "EZ")])
+@pytest.mark.by_version
 def test_extended_copy_with_a_sync_before_the_data(twins, rows, answer):
     start = raw.statement("copy parents (id, name) from stdin") + raw.SYNC
     data = raw.wire.message(b"d", rows) + raw.wire.message(b"c") + raw.SYNC
@@ -265,6 +268,7 @@ def test_a_suspended_portal_survives_until_the_commit(twins):
         "create temp table t (n int); begin read only; insert into t values (1); commit",
     ],
 )
+@pytest.mark.by_version
 def test_unusual_statements(twins, sql):
     assert both(twins, (raw.query(sql),), (raw.query("rollback"),))[0].endswith("Z")
 

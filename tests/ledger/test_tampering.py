@@ -9,6 +9,7 @@ from tests.ledger.recording import as_superuser
 TABLES = ("entries", "chain", "approvals", "open_runs")
 LAST = "(select max(seq) from entries)"
 ENDING = "(select seq from entries where run = 'silent' and kind = 'end')"
+SOLVED = "(select min(seq) from entries where seq >= 4 and strpos(body, 'solved') > 0)"
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +78,7 @@ def test_every_table_is_checked_or_holds_no_record(filled):
 @pytest.mark.parametrize(
     ("sql", "first_bad"),
     [
-        ("update entries set body = replace(body, 'solved', 'hold') where seq >= 4", 4),
+        ("update entries set body = replace(body, 'solved', 'hold') where seq >= 4", SOLVED),
         ("update entries set body = body || ' ' where seq = 1", 1),
         ("update entries set hash = sha256(hash) where seq = 5", 5),
         (f"update entries set hash = sha256(hash) where seq = {LAST}", LAST),

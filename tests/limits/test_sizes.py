@@ -137,7 +137,9 @@ def test_label_values(sidecar):
     assert sidecar.metric("statewatch_runs_total", model="other") >= 10
 
 
-@pytest.mark.parametrize(("rows", "width"), [(600_000, 40), (1000, 68_000)])
+@pytest.mark.parametrize(
+    ("rows", "width"), [pytest.param(600_000, 40, marks=pytest.mark.long), (1000, 68_000)]
+)
 def test_commit_bytes(sidecar, rows, width):
     insert = (
         "insert into notes select -1000000 - n, %s, repeat('x', %s) from generate_series(1, %s) n"

@@ -4,24 +4,37 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import httpx
 import psycopg
 from prometheus_client.parser import text_string_to_metric_families
 
 from statewatch.database.cluster import free_port
+from tests.support.processes import start_statewatch
+
+_TLS = httpx.create_ssl_context(trust_env=False)  # once, since it reads every root certificate
 
 
-def statewatch(*arguments, env=None, **options):
-    """Run the command to its end."""
-    return subprocess.run(
-        [sys.executable, "-m", "statewatch", *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env={**os.environ, **(env or {})},
-        **options,
-    )
+def statewatch(*arguments, env=None, cwd=None, timeout=None, check=False, **options):
+    """Run the command to its end, as `subprocess.run` does."""
+    if options:
+        command = [sys.executable, "-m", "statewatch", *map(str, arguments)]
+        options |= {"env": {**os.environ, **(env or {})}, "cwd": cwd, "timeout": timeout}
+        return subprocess.run(command, capture_output=True, text=True, check=check, **options)
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+        files = {"stdout": Path(out.name), "stderr": Path(err.name)}
+        process = start_statewatch(arguments, env=env, cwd=cwd, **files)
+        try:
+            process.wait(timeout)
+        finally:
+            process.kill()
+        done = subprocess.CompletedProcess(process.args, process.returncode, out.read(), err.read())
+    if check:
+        done.check_returncode()
+    return done
 
 
 def eventually(condition, seconds=30):
@@ -60,17 +73,17 @@ class Sidecar:
             json.dumps({k: v for k, v in settings.items() if v is not None})
         )
         self.log_file = folder / "serve.log"
-        self.http = httpx.Client(base_url=self.url, timeout=90, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=90, trust_env=False, verify=_TLS)
         self.process = None
 
     def start(self):
-        with self.log_file.open("ab") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "statewatch", "serve", "--config", self.config_file],
-                stdout=log,
-                stderr=log,
-                env={**os.environ, **self.env},
-            )
+        self.log_file.touch()
+        self.process = start_statewatch(
+            ["serve", "--config", self.config_file],
+            stdout=self.log_file,
+            stderr=self.log_file,
+            env=self.env,
+        )
         eventually(self._ready, 90)
         return self
 
