@@ -86,14 +86,20 @@ class History:
         return run
 
     def decision(self, run: Run, ruling: Ruling, records: int = 1) -> Decision:
-        decision = Decision(self._id(), "commit", ruling, run.calls[0] if run.calls else None)
-        decision.at, decision.policy_digest = run.started_at, run.policy_digest
-        decision.kept = decision.committed = ruling == "allowed"
-        decision.statements = ["UPDATE tickets SET status = ?, updated_at = NOW() WHERE id = ?"]
-        decision.changes = [self._change(run) for _ in range(records)]
-        if ruling == "blocked":
-            decision.findings = [self._finding("wrong", "stuck-orders-stay-open")]
-        return decision
+        kept = ruling == "allowed"
+        return Decision(
+            self._id(),
+            "commit",
+            ruling,
+            run.calls[0] if run.calls else None,
+            at=run.started_at,
+            policy_digest=run.policy_digest,
+            findings=[] if kept else [self._finding("wrong", "stuck-orders-stay-open")],
+            changes=[self._change(run) for _ in range(records)],
+            statements=["UPDATE tickets SET status = ?, updated_at = NOW() WHERE id = ?"],
+            kept=kept,
+            committed=kept,
+        )
 
     def entries(self, run: Run) -> list[bytes]:
         encoder = self.encoder

@@ -29,7 +29,6 @@ from statewatch.runs import upkeep
 from statewatch.runs.context import Context
 from statewatch.runs.ports import Listener
 from statewatch.runs.service import Runs
-from statewatch.runs.writes import Writes
 from statewatch.telemetry.endpoint import MetricsEndpoint
 from statewatch.telemetry.logs import LogListener
 from statewatch.telemetry.metrics import Metrics
@@ -53,10 +52,10 @@ class Sidecar:
         self._context = Context(
             settings, self._store, self._database, self._redaction, (), policies
         )
-        self._services = Services(settings, self._database, self._store.gate_secret)
+        self._runs = Runs(self._context)
+        self._services = Services(self._runs, self._database, self._store.gate_secret)
         if settings.database:
             self._context.new_hold = lambda: HeldBackend(self._services)
-        self._runs = Runs(self._context)
         self._store.on_lease_lost = self._runs.forget_all
         self._not_ready: str | None = "starting"
 
@@ -99,7 +98,7 @@ class Sidecar:
 
         gate_url = None
         if settings.database:
-            gate = Gate(self._services, Writes(runs), sockets["pg_listen"])
+            gate = Gate(self._services, sockets["pg_listen"])
             await gate.start()
             stack.push_async_callback(gate.close)
             self._every(stack, 0.25, gate.watch_waits)
@@ -135,8 +134,8 @@ class Sidecar:
         metrics = Metrics(
             self._settings,
             {
-                "statewatch_open_runs": lambda: self._runs.open_count,
-                "statewatch_held_transactions": lambda: self._runs.held_count,
+                "statewatch_open_runs": lambda: len(self._runs.registry),
+                "statewatch_held_transactions": lambda: self._runs.registry.held_count,
                 "statewatch_pending_approvals": lambda: self._store.pending_approvals,
                 "statewatch_unwatched_tables": lambda: len(self._database.unwatched),
                 "statewatch_policies_stale": lambda: self._stale,

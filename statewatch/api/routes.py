@@ -97,7 +97,7 @@ class RunApi:
         if await request.is_disconnected():
             # Nobody will learn this call's id, so nobody else would ever pass its turn on.
             error = "The caller left while the call waited for its turn."
-            await self.runs.finish_call(run, call, is_error=True, error=error, outcome="transient")
+            self.runs.finish_call(call, is_error=True, error=error, outcome="transient")
         return self._call(call, 201)
 
     async def finish_call(self, request: Request) -> Response:
@@ -106,10 +106,8 @@ class RunApi:
         call = next((call for call in reversed(run.calls) if call.id == call_id), None)
         if call is None:
             raise NotFound(f"Run {run.id} has no call {call_id[:130]!r}.")
-        finished = await self.runs.finish_call(
-            run, call, is_error=body.is_error, error=body.error, outcome=body.outcome
-        )
-        return self._call(finished, 200)
+        self.runs.finish_call(call, is_error=body.is_error, error=body.error, outcome=body.outcome)
+        return self._call(call, 200)
 
     async def _read(self, request: Request, model: type[BodyType]) -> BodyType:
         return await read_body(request, model, self.body_limit)

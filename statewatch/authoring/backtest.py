@@ -4,16 +4,15 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
 from itertools import islice
 from typing import Any
 
 import psycopg
 
-from statewatch.authoring.playback import Playback
+from statewatch.authoring.replaying import replay
 from statewatch.core.documents import Document, finding_document, unjudged_document
 from statewatch.core.errors import BadInput
-from statewatch.core.model import Call, Decision, Run
+from statewatch.core.model import Run
 from statewatch.core.records import Catalog
 from statewatch.core.redaction import Redaction, is_redacted
 from statewatch.database.catalog import read_catalog
@@ -23,10 +22,11 @@ from statewatch.ledger import reading
 from statewatch.policy import PolicySet, Rule
 from statewatch.policy.expressions import WHOLE_ROW
 from statewatch.policy.rules import CLOSED_WORLD, matches
+from statewatch.runs.memory import FixedDatabase
 
 LIVE, REDACTED = "reads live tables", "reads redacted values"
 
-Name = tuple[str, str]  # a policy's and a rule's
+RuleName = tuple[str, str]  # a policy's and a rule's
 
 
 def recorded_runs(
@@ -46,7 +46,7 @@ def backtest(
     policies: PolicySet, runs: Sequence[Run], database: str, schemas: Sequence[str]
 ) -> Document:
     """Policy SQL runs on `database`, read-only, against the tables as they are today."""
-    inexact: dict[Name, set[str]] = {}
+    inexact: dict[RuleName, set[str]] = {}
     for policy in policies.policies:
         _mark(inexact, [rule for rule in policy.rules if rule.reads_live], LIVE)
     if not runs:
@@ -56,7 +56,7 @@ def backtest(
     except psycopg.Error as error:
         raise unreachable(error, "the database") from None
 
-    def runs_by_rule(*keys: str) -> Counter[Name]:
+    def runs_by_rule(*keys: str) -> Counter[RuleName]:
         return Counter(
             name
             for run in results
@@ -90,7 +90,7 @@ async def _replay_all(
     runs: Sequence[Run],
     database: str,
     schemas: Sequence[str],
-    inexact: dict[Name, set[str]],
+    inexact: dict[RuleName, set[str]],
 ) -> list[Document]:
     results = []
     # Tables that were dropped since, and those of probes, are in the ledger alone.
@@ -103,52 +103,19 @@ async def _replay_all(
         reader = ConnectionReader(connection, schemas)
         for recorded in runs:
             applying = policies.for_workflow(recorded.workflow)
-            playback = Playback(applying, _unplayed(recorded), catalog, reader)
-            await _replay(playback, recorded)
+            run = await replay(recorded, applying, FixedDatabase(catalog, reader))
             rules = [rule for policy in applying.policies for rule in policy.rules]
-            blinded: dict[Name, set[str]] = {}
+            blinded: dict[RuleName, set[str]] = {}
             _mark(blinded, _reading_hashes(rules, recorded), REDACTED)
             for name, reasons in blinded.items():
                 inexact.setdefault(name, set()).update(reasons)
             loose = {*blinded, *(name for name in inexact if LIVE in inexact[name])}
-            results.append(_result(recorded, playback, loose))
+            results.append(_result(recorded, run, loose))
     return results
 
 
-def _unplayed(run: Run) -> Run:
-    fresh = Run(run.id, run.agent, run.workflow, run.origin, run.params, started_at=run.started_at)
-    fresh.ending, fresh.reply = run.ending, run.reply
-    return fresh
-
-
-async def _replay(playback: Playback, recorded: Run) -> None:
-    """History stands: what was kept is kept and what was refused is not, whatever is found."""
-    calls = {call.id: Call(call.id, call.seq, call.tool, call.arguments) for call in recorded.calls}
-    refused = {
-        d.call.id for d in recorded.decisions if d.subject == "call" and d.call and not d.kept
-    }
-    events: list[tuple[datetime, int, Call | Decision]] = []
-    for call in recorded.calls:
-        events += [
-            (call.started_at, 0, call),
-            *([(call.ended_at, 2, call)] if call.ended_at else []),
-        ]
-    events += [(decision.at, 1, decision) for decision in recorded.decisions if decision.changes]
-    for _, stage, event in sorted(events, key=lambda event: event[:2]):
-        if isinstance(event, Decision):
-            during = calls[event.call.id] if event.call else None
-            await playback.commit(event.changes, during, may_keep=event.kept)
-        elif stage == 0:
-            decision = await playback.call(calls[event.id])
-            decision.kept = event.id not in refused
-        else:
-            calls[event.id].is_error, calls[event.id].ended_at = event.is_error, event.ended_at
-    # What was out of sight then, such as a write without capture, is out of sight now.
-    await playback.end([error for error in recorded.errors if error.policy is None])
-
-
-def _result(recorded: Run, playback: Playback, inexact: set[Name]) -> Document:
-    run = playback.run
+def _result(recorded: Run, run: Run, inexact: set[RuleName]) -> Document:
+    needs = [need for decision in run.decisions for need in decision.needs]
     refused = [f for decision in run.decisions if not decision.kept for f in decision.findings]
 
     def marked(item: Document) -> Document:
@@ -161,12 +128,12 @@ def _result(recorded: Run, playback: Playback, inexact: set[Name]) -> Document:
         "verdict": run.verdict,
         "findings": [marked(finding_document(finding)) for finding in run.findings],
         "refused": [marked(finding_document(finding)) for finding in refused],
-        "approvals": [marked({"policy": n.policy, "rule": n.rule}) for n in playback.needs],
+        "approvals": [marked({"policy": n.policy, "rule": n.rule}) for n in needs],
         "errors": [unjudged_document(error, Redaction()) for error in run.errors],
     }
 
 
-def _mark(inexact: dict[Name, set[str]], rules: Iterable[Rule], reason: str) -> None:
+def _mark(inexact: dict[RuleName, set[str]], rules: Iterable[Rule], reason: str) -> None:
     for rule in rules:
         inexact.setdefault((rule.policy.name, rule.name), set()).add(reason)
         if rule.section in ("expect", "allow"):  # what it fails to select counts as extra

@@ -42,7 +42,7 @@ def _transactions(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class Step(_Shape):
+class CaseCall(_Shape):
     tool: Text
     arguments: Any = {}
     sql: Annotated[list[Text], BeforeValidator(_transactions)] = []
@@ -62,7 +62,7 @@ class Start(_Shape):
 
 class Case(Start):
     name: Text
-    calls: Entries[Step] = []
+    calls: Entries[CaseCall] = []
     reply: str | None = None
     findings: Entries[Annotated[Due, BeforeValidator(_by_rule)]] = []
     approvals: Names = []
@@ -73,6 +73,7 @@ class CaseFile(Start):
     policy: Names = []
     schema_file: str | None = Field(None, alias="schema")
     schemas: Names = ["public"]
+    probed: Names = []  # tables of the schema that stand for those of a probe
     cases: list[Case] = Field(min_length=1)
 
 

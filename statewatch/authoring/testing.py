@@ -1,4 +1,4 @@
-"""`policy test`: running cases through the judge, and comparing what it found with what was due."""
+"""`policy test`: playing cases, and comparing what the engine found with what was due."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -8,13 +8,13 @@ from typing import Any
 
 import psycopg
 
-from statewatch.authoring.cases import Case, Due, Step, Suite, find_suites, untested_files
-from statewatch.authoring.playback import Playback
+from statewatch.authoring.cases import Case, Due, Suite, find_suites, untested_files
+from statewatch.authoring.playing import play
 from statewatch.authoring.workbench import Workbench, open_workbench, reason
 from statewatch.core import jsontext, values
 from statewatch.core.documents import Document, finding_document
-from statewatch.core.errors import BadInput, Unavailable
-from statewatch.core.model import Call, Finding, Run, now
+from statewatch.core.errors import Unavailable
+from statewatch.core.model import Finding
 from statewatch.core.yamlfile import as_json
 from statewatch.database.cluster import Cluster
 from statewatch.database.connections import connect_async
@@ -82,25 +82,8 @@ async def _run_suites(url: str, suites: Sequence[Suite]) -> list[list[Document]]
 
 async def _run_case(bench: Workbench, suite: Suite, number: int) -> Document:
     case, where = suite.spec.cases[number], suite.document.where("cases", number)
-    params = as_json(suite.spec.params | case.params)
-    run = Run(f"case-{number + 1}", "test", suite.workflow_of(case), params=params)
-    policies = suite.policies.for_workflow(run.workflow)
-    enforcing = [policy for policy in policies.policies if policy.mode == "enforce"]
-    run.per_run = any(policy.commit == "per_run" for policy in enforcing)
-    names = {policy.name for policy in enforcing}
-    playback = Playback(policies, run, bench.catalog, bench.reader, names)
-    try:
-        playback.judge.check_params(params)
-    except BadInput as error:
-        raise BadInput(f"{where}: {error}") from None
-    problems = []
-    async with bench.undone():
-        await bench.prepare(case, ("cases", number))
-        for seq, step in enumerate(case.calls, 1):
-            if problem := await _play(bench, playback, step, seq):
-                problems.append(f"call {seq} ({step.tool}) {problem}")
-        run.ending, run.reply = "completed", case.reply
-        await playback.end()
+    run, problems = await play(bench, suite, number)
+    needs = [need for decision in run.decisions for need in decision.needs]
     refused = [decision for decision in run.decisions if not decision.kept]
     findings = [*(finding for decision in refused for finding in decision.findings), *run.findings]
     errors = [*(error for decision in refused for error in decision.errors), *run.errors]
@@ -109,40 +92,18 @@ async def _run_case(bench: Workbench, suite: Suite, number: int) -> Document:
             error.message + (f" ({error.detail})" if error.detail else "")
             for error in dict.fromkeys(errors)
         ]
-    problems += _differences(case, findings, {need.rule for need in playback.needs})
+    problems += _differences(case, findings, {need.rule for need in needs})
     if case.verdict not in (None, run.verdict):
         problems.append(f"the verdict is {run.verdict}, not {case.verdict}")
     return {
         "name": case.name,
         "where": where,
         "verdict": run.verdict,
+        "decisions": [decision.decision for decision in run.decisions],
         "problems": list(dict.fromkeys(problems)),
         "findings": [finding_document(finding) for finding in findings],
-        "approvals": [{"policy": need.policy, "rule": need.rule} for need in playback.needs],
+        "approvals": [{"policy": need.policy, "rule": need.rule} for need in needs],
     }
-
-
-async def _play(bench: Workbench, playback: Playback, step: Step, seq: int) -> str | None:
-    """Returns what went otherwise than the step says."""
-    call = Call(f"c-{seq}", seq, step.tool, as_json(step.arguments))
-    decisions = [await playback.call(call, approved=step.approved)]
-    failure = None
-    try:
-        for text in step.sql:
-            if not decisions[-1].kept:
-                break
-            async with bench.transaction(text) as changes:
-                if changes:
-                    decisions.append(await playback.commit(changes, call, approved=step.approved))
-                if not decisions[-1].kept:
-                    raise psycopg.Rollback
-    except psycopg.Error as error:
-        failure = reason(error)
-    call.ended_at, call.is_error = now(), step.is_error or bool(failure) or not decisions[-1].kept
-    if failure and not step.is_error:
-        return f"failed: {failure}"
-    ruling = next((d.decision for d in reversed(decisions) if d.decision != "allowed"), "allowed")
-    return None if step.decision in (None, ruling) else f"is {ruling}, not {step.decision}"
 
 
 def _differences(case: Case, findings: Sequence[Finding], asked: set[str]) -> Iterator[str]:

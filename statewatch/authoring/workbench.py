@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 import psycopg
@@ -12,11 +13,14 @@ from statewatch.core.errors import BadInput
 from statewatch.core.records import Catalog, Change
 from statewatch.core.yamlfile import Location, suggestion
 from statewatch.database.catalog import read_catalog
+from statewatch.database.connections import Connection
 from statewatch.database.reader import ConnectionReader, search_path
 from statewatch.database.scratch import ScratchCapture
 from statewatch.policy.literals import as_text
 
-Connection = psycopg.AsyncConnection[Any]
+# Where the stand-ins for probed tables are put. A case's SQL finds them there, and a rule's does
+# not, just as a sidecar finds no such table in PostgreSQL.
+_PROBED = "statewatch_probed"
 
 # Each serial column goes on from its largest value. A rollback undoes RESTART, and with it every
 # later nextval, so no case sees what another one drew.
@@ -91,7 +95,7 @@ class Workbench:
         ]
         filled = "({}) overriding system value values ({})" if row else "default values"
         statement = sql.SQL("insert into {} " + filled).format(
-            sql.Identifier(table.schema, table.relation),
+            sql.Identifier(_PROBED if table.virtual else table.schema, table.relation),
             sql.SQL(", ").join(map(sql.Identifier, row)),
             sql.SQL(", ").join(texts),
         )
@@ -110,9 +114,11 @@ async def open_workbench(connection: Connection, suite: Suite) -> AsyncIterator[
         await connection.execute(
             "reset all; set local timezone = 'UTC'; set local lock_timeout = '5s'"
         )
-        path = search_path(schemas).decode()
+        path = search_path([*schemas, _PROBED]).decode()
         await connection.execute("select set_config('search_path', %s, true)", [path])
-        bench = Workbench(connection, suite, await read_catalog(connection, schemas))
+        bench = Workbench(
+            connection, suite, _with_probes(suite, await read_catalog(connection, schemas))
+        )
         if not bench.catalog.tables:
             raise BadInput(
                 f"{suite.document.where()}: there are no tables in {', '.join(schemas)}. Create "
@@ -120,6 +126,7 @@ async def open_workbench(connection: Connection, suite: Suite) -> AsyncIterator[
             )
         try:
             await bench.capture.install()
+            await _set_probed_apart(connection, bench.catalog)
         except psycopg.Error as error:
             raise BadInput(
                 f"Cannot watch the tables: {reason(error)}. Give --database the URL of their "
@@ -127,6 +134,28 @@ async def open_workbench(connection: Connection, suite: Suite) -> AsyncIterator[
             ) from None
         await bench.prepare(suite.spec, ())
         yield bench
+
+
+def _with_probes(suite: Suite, catalog: Catalog) -> Catalog:
+    tables = dict(catalog.tables)
+    for number, name in enumerate(suite.spec.probed):
+        where = suite.document.where("probed", number)
+        if name not in tables:
+            raise BadInput(f"{where}: there is no table `{name}`{suggestion(name, tables)}")
+        if not tables[name].key:
+            raise BadInput(f"{where}: give `{name}` the probe's key as its primary key")
+        tables[name] = replace(tables[name], virtual=True)
+    return replace(catalog, tables=tables)
+
+
+async def _set_probed_apart(connection: Connection, catalog: Catalog) -> None:
+    probed = [table for table in catalog.tables.values() if table.virtual]
+    if probed:
+        await connection.execute(f"create schema {_PROBED}")
+    for table in probed:
+        move = sql.SQL("alter table {} set schema {}")
+        name = sql.Identifier(table.schema, table.relation)
+        await connection.execute(move.format(name, sql.Identifier(_PROBED)))
 
 
 async def _create_tables(connection: Connection, suite: Suite) -> None:

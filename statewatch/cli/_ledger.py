@@ -14,7 +14,9 @@ AgentOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only of t
 WorkflowOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only of this workflow.")]
 RuleOption = Annotated[
     str | None,
-    typer.Option(metavar="[POLICY/]RULE", help="Only where this rule found or held something."),
+    typer.Option(
+        metavar="[POLICY/]RULE", help="Only where this rule objected or asked for approval."
+    ),
 ]
 LimitOption = Annotated[int, typer.Option(min=0, max=10**9, help="The most to list; 0 for all.")]
 FullOption = Annotated[bool, typer.Option("--full", help="Cut no value or list short.")]

@@ -23,7 +23,7 @@ ModeOption = Annotated[
     str | None, _text("observe", "The emergency switch: every policy only observes.")
 ]
 Agent = Annotated[str | None, _text("NAME", "The agent label of metrics and the ledger.")]
-Attribution = Annotated[str | None, _text("serial|tagged", "How SQL is matched to its run.")]
+AttributionOption = Annotated[str | None, _text("serial|tagged", "How SQL is matched to its run.")]
 Unattributed = Annotated[str | None, _text("judge|block", "What becomes of a write with no run.")]
 PgListen = Annotated[str | None, _text("HOST:PORT", "For SQL; serve uses 127.0.0.1:6432.")]
 HttpListen = Annotated[
@@ -50,7 +50,7 @@ def serve(
         list[str] | None, _text("NAME=URL", "A tool server, served at /mcp/NAME. Repeatable.")
     ] = None,
     agent: Agent = None,
-    attribution: Attribution = None,
+    attribution: AttributionOption = None,
     unattributed: Unattributed = None,
     pg_listen: PgListen = None,
     http_listen: HttpListen = None,
@@ -75,7 +75,7 @@ def wrap(
     mode: ModeOption = None,
     workflow: Annotated[str | None, _text("NAME", "The workflow of calls that name none.")] = None,
     agent: Agent = None,
-    attribution: Attribution = None,
+    attribution: AttributionOption = None,
     unattributed: Unattributed = None,
     pg_listen: PgListen = None,
     http_listen: HttpListen = None,

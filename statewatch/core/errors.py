@@ -52,11 +52,3 @@ class QueryFailed(Exception):
         self.sqlstate = sqlstate
         self.index = index  # which query of the batch failed
         self.routine: str | None = None  # the function of PostgreSQL that raised it
-
-
-class CommitLost(Exception):
-    """The connection broke while a COMMIT was under way, so it may have taken place."""
-
-    def __init__(self, xid: str) -> None:
-        super().__init__(f"the answer to the commit of transaction {xid} was lost")
-        self.xid = xid

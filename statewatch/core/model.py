@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from statewatch.core.netting import NetChanges
 from statewatch.core.records import Change
@@ -21,7 +21,12 @@ Outcome = Literal[
 # a write outside any call.
 Origin = Literal["api", "implicit", "call", "transaction"]
 
+Subject = Literal["commit", "call", "probe"]
+
 UNATTRIBUTED = "unattributed"
+# The released name of this decision and outcome. Everywhere else, "held" is said of a run that
+# is kept in one transaction.
+AWAITING_APPROVAL: Final = "held"
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
@@ -107,16 +112,20 @@ class Call:
     jsonrpc_error: int | None = None  # the code, if the tool server answered with an error
 
     @property
+    def trace_id(self) -> str | None:
+        return self.traceparent[3:35] if self.traceparent else None
+
+    @property
     def retryable(self) -> bool:
         return self.outcome == "transient"
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Decision:
     """What was done with one commit, one call, or what a probe saw."""
 
     id: str  # unique among all sidecars
-    subject: Literal["commit", "call", "probe"]
+    subject: Subject
     decision: Ruling
     call: Call | None = None
     at: datetime = field(default_factory=now)
@@ -163,6 +172,11 @@ class Run:
     findings: Sequence[Finding] = ()
     errors: Sequence[Unjudged] = ()
     committed: bool = True  # whether `changes` are in the database
+
+    @property
+    def is_whole_job(self) -> bool:
+        """A lone call or write is only part of a job, so nothing can be missing from it."""
+        return self.origin in ("api", "implicit")
 
     @property
     def silent(self) -> bool:

@@ -148,6 +148,7 @@ class ApplicationDatabase:
             ) from error
 
     async def transaction_committed(self, xid: str) -> bool | None:
+        """Wait for a transaction's fate; None if PostgreSQL stays out of reach."""
         deadline = time.monotonic() + _SETTLE_SECONDS
         while time.monotonic() < deadline:
             with suppress(Unavailable):

@@ -81,7 +81,7 @@ async def server_process(connection: Connection) -> int:
 
 
 class OwnConnection:
-    """One connection, used in turn, that comes back by itself."""
+    """One connection, used by one task at a time, that comes back by itself."""
 
     def __init__(self, url: str) -> None:
         self.url = url

@@ -86,7 +86,7 @@ class ConnectionReader:
         return results
 
     async def lock(self, keys: Sequence[str]) -> None:
-        """Nothing commits from here, so there is nobody to take turns with."""
+        """Nothing commits from here, so there is nobody to wait for."""
 
     def _failure(self, error: psycopg.Error | UnicodeError, index: int) -> QueryFailed:
         if self._connection.closed:

@@ -12,9 +12,8 @@ from typing import Protocol
 
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
-from statewatch.database.transaction import CUT_OFF, Rows, Step
 from statewatch.gate import wire
-from statewatch.gate.steps import RawStep, StepWriter
+from statewatch.gate.steps import CUT_OFF, RawStep, Rows, Step, StepWriter
 from statewatch.gate.wire import length_at
 
 # The replies that answer a Parse, Bind, Close, Describe or Execute.
@@ -61,6 +60,8 @@ class Watched(Request):
 
 @dataclass(slots=True)
 class _Flight(Request):
+    """The gate's own steps, sent together and ended by a Sync."""
+
     steps: Sequence[Step | RawStep] = ()
     results: list[Rows] = field(default_factory=lambda: [[]])
     failure: QueryFailed | None = None
@@ -116,12 +117,14 @@ class Backend(asyncio.Protocol):
         self.is_ready = True  # nothing has been sent since then
         self.skipping = False  # it ignores everything up to a Sync that is yet to be sent
         self.client_failed = False  # a request of the client's has failed, unknown to the gate
-        self.copying = self.congested = self.closed = False
+        self.copying = False  # the server is waiting for COPY data
+        self.congested = False  # the server is not reading what it is sent
+        self.closed = False
         self.instead_of_cancel: bytes | None = None  # the error for a cancel that the gate sent
-        self.pending: deque[Request] = deque()
-        self.flushes = 0
-        self._out: list[bytes] = []
-        self._partial: list[bytes] = []
+        self.pending: deque[Request] = deque()  # sent, and not yet answered
+        self.flushes = 0  # how often it has been written to: if that stands still, so does it
+        self._out: list[bytes] = []  # to be sent with the next flush
+        self._partial: list[bytes] = []  # of a reply that is not whole yet
         self._missing = 0  # bytes still due for `_partial`, or for a row that is streaming through
         self._drained: asyncio.Future[None] | None = None
 
@@ -153,7 +156,7 @@ class Backend(asyncio.Protocol):
         if self.closed:
             raise ConnectionError("the connection to PostgreSQL was lost")
         landed = asyncio.get_running_loop().create_future()
-        flight = _Flight(True, True, False, steps=steps, landed=landed)
+        flight = _Flight(until_ready=True, syncs=True, plain=False, steps=steps, landed=landed)
         messages, flight.undo = self.steps.flight(steps)
         self.send(messages, flight)
         self.flush()
@@ -167,9 +170,6 @@ class Backend(asyncio.Protocol):
             flight.undo()
             raise flight.failure
         return flight.results[:-1]
-
-    def check_kept(self, count: int) -> None:
-        self.steps.check_kept(count)
 
     async def drain(self) -> None:
         """Wait for every outstanding reply, without ending the client's batch."""
@@ -185,7 +185,10 @@ class Backend(asyncio.Protocol):
         if not self.closed:
             self.send(wire.TERMINATE_MESSAGE)
             self.flush()
-            self.transport.abort() if self.congested else self.transport.close()
+            if self.congested:
+                self.transport.abort()
+            else:
+                self.transport.close()
             self.closed = True
 
     def connection_lost(self, exc: Exception | None) -> None:

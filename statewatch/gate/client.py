@@ -11,21 +11,22 @@ from statewatch.gate.backend import Backend
 _MOST_WAITING_BYTES = 1 << 20
 
 
-class Client(asyncio.Protocol):
+class ClientEnd(asyncio.Protocol):
     def __init__(self, transport: asyncio.Transport, backend: Backend, limit: int) -> None:
         self.transport = transport
-        self.own = backend
-        self.inbox: deque[bytes] = deque()
+        self.own = backend  # the connection to PostgreSQL that was opened for this client
+        self.inbox: deque[bytes] = deque()  # whole messages that have yet to be handled
         self.on_messages: Callable[[], None] = lambda: None
         self.shortcut: Callable[[bytes], bool] = lambda _: False  # may take a packet whole
         self.source = backend  # whose replies it is being sent
-        self.closed = self.judging = False
+        self.closed = False
+        self.judging = False  # its rows are taken, so its commit is seen through to the end
         self._splitter = wire.Splitter(limit)
-        self._waiting_bytes = 0
-        self._set_elsewhere: set[str] = set()
-        self._reading = True
-        self._congested = False
-        self._corked: list[bytes] = []
+        self._waiting_bytes = 0  # received since the inbox was last empty
+        self._set_elsewhere: set[str] = set()  # settings that it was told of during a visit
+        self._reading = True  # false while too much is waiting in the inbox
+        self._congested = False  # it is not reading what it is sent
+        self._corked: list[bytes] = []  # to go out with the next write
         # The CommandComplete of a write whose commit is undecided. Anything written releases it.
         self._withheld = b""
         self._withheld_of_query = False
@@ -112,13 +113,15 @@ class Client(asyncio.Protocol):
         """Pass on a notice of the commit, which comes before the end of a Query."""
         if message[0] == wire.PARAMETER and self.source is not self.own:
             self._set_elsewhere.add(message[5:].partition(b"\0")[0].decode(errors="replace"))
-        overtakes = self._withheld_of_query or message[0] != wire.NOTICE
-        withheld, self._withheld = (self._withheld, b"") if overtakes else (b"", self._withheld)
-        self.write(message)
-        self._withheld = withheld
+        if self._withheld_of_query or message[0] != wire.NOTICE:
+            overtaken, self._withheld = self._withheld, b""
+            self.write(message)
+            self._withheld = overtaken
+        else:
+            self.write(message)
 
     def announce_own_settings(self) -> None:
-        """After a turn, take back what the client was told there of its settings."""
+        """After a visit, take back what the client was told there of its settings."""
         while self._set_elsewhere:
             name = self._set_elsewhere.pop()
             text = f"{name}\0{self.own.parameters.get(name, '')}\0"
@@ -136,7 +139,10 @@ class Client(asyncio.Protocol):
         self.write(b"")
         self.closed = True
         self.inbox.clear()
-        self.transport.abort() if self._congested else self.transport.close()
+        if self._congested:
+            self.transport.abort()
+        else:
+            self.transport.close()
 
     def _throttle(self, backend: Backend) -> None:
         if not backend.closed:

@@ -1,4 +1,4 @@
-"""The one backend and transaction of a `per_run` run, on which its clients take turns."""
+"""The one backend and transaction of a held run, which its clients visit one at a time."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,12 +7,14 @@ from typing import Protocol
 
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
-from statewatch.database.transaction import Ending, GatedTransaction, Step
 from statewatch.gate import wire
 from statewatch.gate.backend import Backend, Interrupted, Owner
+from statewatch.gate.judged import CommitSteps, GatedTransaction
+from statewatch.gate.pending import Committer
 from statewatch.gate.services import Services
-from statewatch.gate.turn import OWN_SETTINGS, READ_ONLY
+from statewatch.gate.steps import Step
 from statewatch.gate.upstream import LoginFailed
+from statewatch.gate.visit import OWN_SETTINGS, READ_ONLY
 from statewatch.gate.waits import HELD_MARK
 
 _PATIENCE_SECONDS = 0.5  # with a client that sits in a transaction in which it has only read
@@ -20,13 +22,13 @@ _BEGIN = [
     Step("begin isolation level read committed, read write"),
     Step(f"select pg_catalog.pg_try_advisory_xact_lock_shared{HELD_MARK}"),
 ]
-_COMMIT = Ending([READ_ONLY, Step("commit", clients=True)])
-_NO_COMMIT = Ending((), real=False)
+_COMMIT = CommitSteps([READ_ONLY, Step("commit", clients=True)])
+_NO_COMMIT = CommitSteps((), real=False)
 
 
 class Guest(Owner, Protocol):
-    def make_way(self, *, finally_: bool) -> None:
-        """Give up the turn if that loses nothing; with `finally_`, even if it does."""
+    def make_way(self, *, insist: bool) -> None:
+        """End the visit if that loses nothing; with `insist`, even if it does."""
 
 
 class HeldBackend:
@@ -36,10 +38,10 @@ class HeldBackend:
         self._services = services
         self._limits = services.settings.limits
         self._backend: Backend | None = None
-        self._turn = asyncio.Lock()
-        self._guest: Guest | None = None
+        self._occupied = asyncio.Lock()  # by a visit, or by the judge
+        self._guest: Guest | None = None  # whose visit it is
         self._expiry: asyncio.TimerHandle | None = None
-        self._xid: str | None = None
+        self._xid: str | None = None  # of the run's transaction, to see that it is still that one
         self._lost: str | None = None  # why it is gone
 
     @property
@@ -47,8 +49,8 @@ class HeldBackend:
         return self._lost is not None or bool(self._backend and self._backend.closed)
 
     async def enter(self, guest: Guest) -> Backend:
-        """Wait for the turn. Raises QueryFailed."""
-        backend = await self._acquire(_PATIENCE_SECONDS, finally_=False)
+        """Wait until it is free, and begin a visit. Raises QueryFailed."""
+        backend = await self._acquire(_PATIENCE_SECONDS, insist=False)
         self._guest = backend.owner = guest
         return backend
 
@@ -58,7 +60,7 @@ class HeldBackend:
             self._backend.owner = None
             if self._backend.status != wire.IN_TRANSACTION or not self._backend.is_ready:
                 self.lose("a statement broke it")
-        self._turn.release()
+        self._occupied.release()
 
     def lose(self, why: str) -> None:
         self._lost = self._lost or why
@@ -70,20 +72,23 @@ class HeldBackend:
             self._backend.close()
 
     @asynccontextmanager
-    async def stopped(self, *, final: bool = False) -> AsyncIterator[GatedTransaction]:
-        backend = await self._acquire(0, finally_=final)
-        try:
-            await backend.run([Step("close all"), *OWN_SETTINGS] if final else OWN_SETTINGS)
-            transaction = self._services.transaction(backend, _COMMIT if final else _NO_COMMIT)
-            if final:
+    async def reading(self) -> AsyncIterator[GatedTransaction]:
+        async with self._taken_over(insist=False) as backend:
+            await backend.run(OWN_SETTINGS)
+            yield self._services.transaction(backend, _NO_COMMIT)
+
+    @asynccontextmanager
+    async def closing(self) -> AsyncIterator[Committer]:
+        async with self._taken_over(insist=True) as backend:
+            try:
+                await backend.run([Step("close all"), *OWN_SETTINGS])
+                transaction = self._services.transaction(backend, _COMMIT)
                 await self._release_guard(transaction)
-            yield transaction
-        except (ConnectionError, Interrupted):
-            raise self._gone() from None
-        finally:
-            if final:  # the guard is off, so no client may have the backend again
+                yield Committer(self._services, transaction)
+            except (ConnectionError, Interrupted):
+                raise self._gone() from None
+            finally:  # the guard is off, so no client may have the backend again
                 await self.close()
-            self.leave()
 
     async def close(self) -> None:
         self._lost = self._lost or "its run has ended"
@@ -94,12 +99,22 @@ class HeldBackend:
                 await backend.run([Step("rollback")])
         self.lose(self._lost)
 
+    @asynccontextmanager
+    async def _taken_over(self, *, insist: bool) -> AsyncIterator[Backend]:
+        backend = await self._acquire(0, insist=insist)
+        try:
+            yield backend
+        except (ConnectionError, Interrupted):
+            raise self._gone() from None
+        finally:
+            self.leave()
+
     async def _release_guard(self, transaction: GatedTransaction) -> None:
         captured = await transaction.captured(await transaction.take(flush=True))
         if captured.changes or captured.blind_spots or transaction.xid != self._xid:
             raise QueryFailed(sqlstates.INTERNAL_ERROR, "it holds changes that were not judged")
 
-    async def _acquire(self, patience: float, *, finally_: bool) -> Backend:
+    async def _acquire(self, patience: float, *, insist: bool) -> Backend:
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
@@ -107,13 +122,13 @@ class HeldBackend:
             nonlocal timer
             timer = loop.call_later(_PATIENCE_SECONDS / 2, nudge)
             if self._guest:
-                self._guest.make_way(finally_=finally_)
+                self._guest.make_way(insist=insist)
 
         timer = loop.call_later(patience, nudge)
         seconds = self._limits.held_wait_seconds
         try:
             async with asyncio.timeout(seconds):
-                await self._turn.acquire()
+                await self._occupied.acquire()
         except TimeoutError:
             text = (
                 f"another transaction of the run took over {seconds:g} s (limits.held_wait_seconds)"
@@ -127,7 +142,7 @@ class HeldBackend:
             if self._lost or self._backend is None or self._backend.closed:
                 raise self._gone()
         except BaseException:
-            self._turn.release()
+            self._occupied.release()
             raise
         return self._backend
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from statewatch.gate import wire
 from statewatch.gate.backend import Backend, Request
-from statewatch.gate.statements import UNKNOWN, Statement
+from statewatch.gate.statements import UNKNOWN, ClientStatement
 from statewatch.gate.steps import RawStep
 
 _UNSURE = object()
@@ -13,7 +13,7 @@ Undo = Callable[[], None]
 
 
 class Prepared(NamedTuple):
-    statement: Statement
+    statement: ClientStatement
     definition: bytes
     by_sql: bool = False  # `definition` is that of a PREPARE statement
 
@@ -50,7 +50,7 @@ class PreparedStatements:
         self._put(backend, name, prepared)
         return lambda: self._put(backend, name, earlier)
 
-    def follow_sql(self, backend: Backend, statement: Statement) -> Undo | None:
+    def follow_sql(self, backend: Backend, statement: ClientStatement) -> Undo | None:
         """For PREPARE, EXECUTE, DEALLOCATE and DISCARD ALL."""
         name, verb = statement.traits.prepared or b"", statement.traits.verb
         if verb == b"execute":

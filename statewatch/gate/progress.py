@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 
 from statewatch.gate import wire
-from statewatch.gate.statements import Kind, Statement
+from statewatch.gate.statements import ClientStatement, Nature
+from statewatch.gate.states import Event, Machine, Writing, new_writing
 from statewatch.gate.steps import RawStep
-from statewatch.runs.writes import Claim
+from statewatch.runs.attribution import Claim
 
 _MOST_FINGERPRINTS, _MOST_HISTORY = 100, 1000
 
@@ -13,51 +14,68 @@ _MOST_FINGERPRINTS, _MOST_HISTORY = 100, 1000
 @dataclass(slots=True)
 class Progress:
     claim: Claim
-    must_judge: bool = False  # a statement of it could have written
-    # As `must_judge`, until the server has been asked. Most function calls turn out to be reads.
-    suspected: bool = False
-    anchored: bool = (
-        False  # it has written, or has locks or cursors: it stays where and whose it is
-    )
+    writing: Machine[Writing] = field(default_factory=new_writing)
+    # It has written, or has locks, cursors or portals, so it stays where and whose it is.
+    anchored: bool = False
+    # A statement has failed, and the server ignores the rest.
     failed: bool = False
-    begin: Statement | None = None
-    read_only: bool | None = None  # if it has said so
-    history: list[RawStep] = field(default_factory=list)  # its settings and savepoints
+    # The statement that began it, and whether it is read-only, if it has said so.
+    begin: ClientStatement | None = None
+    read_only: bool | None = None
+    # Its settings and savepoints, which are repeated if it moves to another backend.
+    history: list[RawStep] = field(default_factory=list)
     has_settings: bool = False
     has_savepoints: bool = False
+    # Of its writing statements, in order.
     fingerprints: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def must_judge(self) -> bool:
+        return self.writing.now is not Writing.NOTHING
+
+    @property
+    def suspected(self) -> bool:
+        return self.writing.now is Writing.SUSPECTED
 
     @property
     def is_spent(self) -> bool:
         """It has failed, and nothing of it can be saved."""
         return self.failed and not self.has_savepoints
 
-    def note_write(self, statement: Statement) -> None:
-        self.must_judge = self.suspected = True
+    @property
+    def can_move(self) -> bool:
+        """Whether it could be rolled back and begun again elsewhere, unless it has written."""
+        return self.is_spent or not (self.anchored or self.failed)
+
+    def note_write(self, statement: ClientStatement) -> None:
+        self.writing.on(Event.MAY_WRITE)
         if len(self.fingerprints) < _MOST_FINGERPRINTS:
             self.fingerprints[statement.traits.fingerprint] = None
 
     def acquit(self) -> None:
         """The server says that it has written nothing, so it is nobody's yet."""
-        self.suspected, self.claim.live = False, None
+        self.writing.on(Event.WROTE_NOTHING)
+        self.claim.live = None
         self.fingerprints.clear()
 
-    def note(self, statement: Statement, replay: tuple[bytes, bytes] | None) -> RawStep | None:
+    def note(
+        self, statement: ClientStatement, replay: tuple[bytes, bytes] | None
+    ) -> RawStep | None:
         """Returns the step that repeats a setting."""
         traits = statement.traits
         if traits.anchors or len(self.history) >= _MOST_HISTORY:
             self.anchored = True
-        if traits.kind is Kind.BEGIN:
+        if traits.kind is Nature.BEGIN:
             self.begin = self.begin or statement
         if traits.read_only is not None:
             self.read_only = traits.read_only
-        if traits.kind is Kind.SAVEPOINT:
+        if traits.kind is Nature.SAVEPOINT:
             self.has_savepoints = True
             self.failed &= traits.verb != b"rollback"
-        elif traits.kind is not Kind.SETTING:
+        elif traits.kind is not Nature.SETTING:
             return None
         step = RawStep(*replay) if replay else RawStep(wire.definition(statement.text))
         if len(self.history) < _MOST_HISTORY:
             self.history.append(step)
-        self.has_settings |= traits.kind is Kind.SETTING
-        return step if traits.kind is Kind.SETTING else None
+        self.has_settings |= traits.kind is Nature.SETTING
+        return step if traits.kind is Nature.SETTING else None

@@ -13,30 +13,28 @@ from typing import Any
 import structlog
 
 from statewatch.core import sqlstates
-from statewatch.core.errors import CommitLost
 from statewatch.gate import wire
 from statewatch.gate.backend import Backend, Interrupted
-from statewatch.gate.client import Client
+from statewatch.gate.client import ClientEnd
+from statewatch.gate.judged import CommitLost
+from statewatch.gate.moving import Mover
 from statewatch.gate.prepared import Prepared
 from statewatch.gate.services import Services
-from statewatch.gate.transactions import State, Transactions
-from statewatch.runs.writes import Writes
+from statewatch.gate.states import Batch, Block, Event, Flow, new_batch, new_flow
+from statewatch.gate.transactions import Transactions
 
 Work = Coroutine[Any, Any, None]
 
 
 class Pump:
-    def __init__(
-        self, client: Client, services: Services, writes: Writes, settings: dict[str, str]
-    ) -> None:
+    def __init__(self, client: ClientEnd, services: Services, settings: dict[str, str]) -> None:
         self.client = client
-        self.tx = Transactions(self, client, services, writes, settings)
-        self.task: asyncio.Task[None] | None = None
+        self.tx = Transactions(client, services, settings)
+        self.mover = Mover(self, client, self.tx, services)
+        self.flow, self.batch = new_flow(), new_batch()
+        self.task: asyncio.Task[None] | None = None  # the work, while the flow is WORKING
         self.on_end: Callable[[], object] = lambda: None
         self._portals: dict[bytes, tuple[Prepared, bytes]] = {}  # with the Bind that made each
-        self._awaiting_ready = False
-        self._discarding = False  # up to the next Sync, after an error that the gate raised
-        self._ended = False
         self._aside: list[bytes] = []  # from the own backend, while another one is talking
         self._handlers: dict[int, Callable[[bytes], Work | None]] = {
             wire.TERMINATE: self._terminate,
@@ -64,7 +62,7 @@ class Pump:
 
     def may_proceed(self, backend: Backend, *, ready: bool) -> None:
         if ready:
-            self._awaiting_ready = False
+            self.flow.on(Event.SERVER_READY)
             self._follow()
         if self.client.inbox:
             self._advance()
@@ -79,18 +77,14 @@ class Pump:
             self.client.hang_up(
                 sqlstates.ADMIN_SHUTDOWN, "the transaction of this connection's run was rolled back"
             )
-        self._awaiting_ready = False
+        self.flow.on(Event.SERVER_LOST)
 
-    def make_way(self, *, finally_: bool) -> None:
-        tx = self.tx
-        if self.task or self._awaiting_ready:
+    def make_way(self, *, insist: bool) -> None:
+        if self.flow.now is not Flow.READING:
             return
-        progress = tx.progress
-        if tx.backend.is_ready and (
-            progress.is_spent or not (progress.anchored or progress.failed)
-        ):
-            self._start(self._recovering(tx.move(None)))
-        elif finally_:
+        if self.tx.backend.is_ready and self.tx.progress.can_move:
+            self._start(self._recovering(self.mover.move(None)))
+        elif insist:
             self.client.hang_up(
                 sqlstates.IDLE_IN_TRANSACTION_TIMEOUT,
                 "the run ended while this transaction was open",
@@ -100,18 +94,19 @@ class Pump:
 
     def _advance(self) -> None:
         inbox, tx = self.client.inbox, self.tx
-        while inbox and not self._ended:
+        while inbox and self.flow.now is not Flow.ENDED:
             backend = tx.backend
             if backend.congested and not self.client.closed:
                 break
             if backend.copying:
                 self._copy(backend)
                 continue
-            if self.task or self._awaiting_ready:
+            if self.flow.now is not Flow.READING:
                 break
             message = inbox.popleft()
             kind = message[0]
-            if (backend.skipping or self._discarding) and kind not in (wire.SYNC, wire.TERMINATE):
+            skipping = backend.skipping or self.batch.now is Batch.DISCARDING
+            if skipping and kind not in (wire.SYNC, wire.TERMINATE):
                 continue
             try:
                 work = self._handlers[kind](message)
@@ -125,6 +120,7 @@ class Pump:
             self.client.caught_up()
 
     def _start(self, work: Work) -> None:
+        self.flow.on(Event.WORK_BEGAN)
         self.task = asyncio.create_task(self._working(work))
 
     async def _working(self, work: Work) -> None:
@@ -139,6 +135,7 @@ class Pump:
             )
             self._end()
         self.task = None
+        self.flow.on(Event.WORK_DONE)
         self._advance()
         if self._aside and not self.tx.hold:
             self.client.write_soon(b"".join(self._aside))
@@ -150,7 +147,8 @@ class Pump:
             await work
         except Interrupted:
             await self.tx.recover()
-            self._discarding = in_batch
+            if in_batch:
+                self.batch.on(Event.GATE_FAILED_IT)
 
     async def _answering(self, work: Work) -> None:
         await self._recovering(work)
@@ -158,16 +156,16 @@ class Pump:
 
     def _say_ready(self) -> None:
         self.client.write(wire.ready(self.tx.status))
-        if self.tx.state is State.IDLE:
+        if self.tx.block.now is Block.IDLE:
             self._portals.clear()
 
     def _follow(self) -> None:
         self.tx.follow_backend()
-        if self.tx.state is State.IDLE:
+        if self.tx.block.now is Block.IDLE:
             self._portals.clear()
 
     def _end(self) -> None:
-        self._ended = True
+        self.flow.on(Event.CLIENT_GONE)
         self.client.hang_up()
         self.tx.abandon()
         self.on_end()

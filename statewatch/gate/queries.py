@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
-from statewatch.database.transaction import Step
 from statewatch.gate import wire
 from statewatch.gate.backend import Watched
-from statewatch.gate.client import Client
+from statewatch.gate.client import ClientEnd
+from statewatch.gate.moving import Mover
 from statewatch.gate.prepared import PreparedStatements
-from statewatch.gate.statements import CONTROL, ENDS, Kind, Statement
-from statewatch.gate.steps import RawStep
-from statewatch.gate.transactions import State, Transactions
+from statewatch.gate.statements import CONTROL, ENDS, ClientStatement, Nature
+from statewatch.gate.states import Block
+from statewatch.gate.steps import RawStep, Step
+from statewatch.gate.transactions import Transactions
 
 _MOST_BLANKS = 8192
 
@@ -19,17 +20,19 @@ _MOST_BLANKS = 8192
 class QueryRun:
     """Sends the string in pieces, cut where a transaction ends, as if it had gone whole."""
 
-    def __init__(self, client: Client, tx: Transactions, prepared: PreparedStatements) -> None:
-        self._client, self._tx, self._prepared = client, tx, prepared
+    def __init__(
+        self, client: ClientEnd, tx: Transactions, mover: Mover, prepared: PreparedStatements
+    ) -> None:
+        self._client, self._tx, self._mover, self._prepared = client, tx, mover, prepared
         self._sent = 0  # characters of the string so far
 
-    async def run(self, sql: bytes, statements: Sequence[Statement]) -> None:
+    async def run(self, sql: bytes, statements: Sequence[ClientStatement]) -> None:
         tx = self._tx
         self._prepared.by_name.pop(b"", None)  # as a Query does, even one that is never sent
         transactions = list(_cut(statements, after=ENDS))
         for number, statements_of_one in enumerate(transactions):
-            if [statement for statement in statements_of_one if tx.must_move(statement)]:
-                await tx.move(statements_of_one[0])
+            if [statement for statement in statements_of_one if self._mover.must_move(statement)]:
+                await self._mover.move(statements_of_one[0])
             if number == 0 and len(transactions) > 1 and await self._is_malformed(sql):
                 await self._send([statements[0]._replace(text=sql)], last=False)
                 break
@@ -42,26 +45,26 @@ class QueryRun:
                 else:
                     last = piece is pieces[-1] and statements_of_one is transactions[-1]
                     await self._send(piece, last=last)
-        if tx.state is State.WRAPPED:
+        if tx.block.now is Block.WRAPPED:
             await tx.commit()
 
-    def _controlled(self, statements: Sequence[Statement]) -> Sequence[Kind]:
+    def _controlled(self, statements: Sequence[ClientStatement]) -> Sequence[Nature]:
         """The kinds of statement that the gate carries out itself."""
         kinds = CONTROL if self._tx.hold else ENDS
         opening = (
-            s.traits.kind for s in statements if s.traits.kind in (Kind.BEGIN, Kind.SAVEPOINT)
+            s.traits.kind for s in statements if s.traits.kind in (Nature.BEGIN, Nature.SAVEPOINT)
         )
-        if self._tx.state is not State.OPEN and next(opening, None) is Kind.SAVEPOINT:
-            return (*kinds, Kind.SAVEPOINT)  # to refuse it: the block that it needs is the gate's
+        if self._tx.block.now is not Block.OPEN and next(opening, None) is Nature.SAVEPOINT:
+            return (*kinds, Nature.SAVEPOINT)  # to refuse it: the block that it needs is the gate's
         return kinds
 
-    async def _send(self, piece: Sequence[Statement], *, last: bool) -> None:
+    async def _send(self, piece: Sequence[ClientStatement], *, last: bool) -> None:
         tx, backend = self._tx, self._tx.backend
         kinds = [statement.traits.kind for statement in piece]
         writes = any(tx.writes(statement.traits) for statement in piece)
-        if tx.state is State.IDLE and kinds[0] is not Kind.BEGIN and (writes or not last):
+        if tx.block.now is Block.IDLE and kinds[0] is not Nature.BEGIN and (writes or not last):
             tx.wrap()
-        request = Watched(until_ready=True, adopts=tx.state is State.WRAPPED)
+        request = Watched(until_ready=True, adopts=tx.block.now is Block.WRAPPED)
         for statement in piece:
             tx.note(statement)
             if statement.traits.prepared is not None:
@@ -77,12 +80,12 @@ class QueryRun:
         backend.send(wire.query(blanks + text), request)
         if copies:  # nothing of the gate's may get among the data
             await backend.drain()
-        if last and tx.state is State.WRAPPED and Kind.BEGIN not in kinds:
+        if last and tx.block.now is Block.WRAPPED and Nature.BEGIN not in kinds:
             return  # the commit joins this flight
         try:
             await backend.run(())
         finally:
-            if request.began or tx.state is not State.WRAPPED:
+            if request.began or tx.block.now is not Block.WRAPPED:
                 tx.follow_backend()
         self._client.release()
 
@@ -91,7 +94,7 @@ class QueryRun:
         tx = self._tx
         if tx.progress.failed:
             return False
-        in_block = tx.state is not State.IDLE
+        in_block = tx.block.now is not Block.IDLE
         guard = [Step("savepoint statewatch_syntax")] * in_block
         malformed = False
         try:
@@ -114,9 +117,11 @@ def _characters(text: bytes) -> int:
 
 
 def _cut(
-    statements: Sequence[Statement], after: Sequence[Kind] = (), around: Sequence[Kind] = ()
-) -> Iterator[list[Statement]]:
-    piece: list[Statement] = []
+    statements: Sequence[ClientStatement],
+    after: Sequence[Nature] = (),
+    around: Sequence[Nature] = (),
+) -> Iterator[list[ClientStatement]]:
+    piece: list[ClientStatement] = []
     for statement in statements:
         kind = statement.traits.kind
         if kind in around and piece:

@@ -8,19 +8,18 @@ from contextlib import suppress
 
 from statewatch.core import sqlstates
 from statewatch.gate import wire
-from statewatch.gate.client import Client
+from statewatch.gate.client import ClientEnd
 from statewatch.gate.handshake import Handshake
 from statewatch.gate.login import Doorkeeper, Startup
 from statewatch.gate.services import Services
 from statewatch.gate.session import Session
 from statewatch.gate.upstream import LoginFailed
 from statewatch.gate.waits import Watchdog
-from statewatch.runs.writes import Writes
 
 
 class Gate:
-    def __init__(self, services: Services, writes: Writes, listener: socket.socket) -> None:
-        self._services, self._writes, self._listener = services, writes, listener
+    def __init__(self, services: Services, listener: socket.socket) -> None:
+        self._services, self._listener = services, listener
         self._doorkeeper = Doorkeeper(services.settings)
         self._watchdog = Watchdog(services)
         self._sessions: dict[bytes, Session] = {}  # by cancel key
@@ -93,8 +92,8 @@ class Gate:
             connection = handshake.transport.get_extra_info("socket")
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         limit = self._services.settings.limits.sql_message_bytes
-        client = Client(handshake.transport, backend, limit)
-        session = Session(client, self._services, self._writes, startup.settings)
+        client = ClientEnd(handshake.transport, backend, limit)
+        session = Session(client, self._services, startup.settings)
         self._sessions[key], session.on_end = session, lambda: self._sessions.pop(key, None)
         handshake.hand_over(client)
         if backend.closed:

@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping
 
-from statewatch.config.settings import Settings
 from statewatch.core import sqlstates
 from statewatch.core.errors import Unavailable
 from statewatch.database.application import ApplicationDatabase
-from statewatch.database.transaction import Ending, GatedTransaction
 from statewatch.gate.backend import Backend
+from statewatch.gate.judged import CommitSteps, GatedTransaction
 from statewatch.gate.upstream import LoginFailed, Upstream
+from statewatch.runs.service import Runs
 
 
 class Services:
-    def __init__(self, settings: Settings, database: ApplicationDatabase, secret: bytes) -> None:
-        self.settings = settings
+    def __init__(self, runs: Runs, database: ApplicationDatabase, secret: bytes) -> None:
+        self.runs = runs
+        self.settings = runs.context.settings
         self.database = database
+        # The digest of the policies whose last queries found rows, so that guessing did not pay.
+        self.disappointing_policies: str | None = None
         self._secret = secret
         self._upstream: Upstream | None = None
 
@@ -31,5 +34,5 @@ class Services:
     async def connect(self, parameters: Mapping[bytes, bytes]) -> tuple[Backend, bytes]:
         return await (await self.upstream()).connect(parameters)
 
-    def transaction(self, backend: Backend, ending: Ending) -> GatedTransaction:
+    def transaction(self, backend: Backend, ending: CommitSteps) -> GatedTransaction:
         return GatedTransaction(backend, self.database, self._secret, self.settings.limits, ending)

@@ -1,12 +1,8 @@
-"""What the gate does with each message of a client.
-
-Between two Syncs the gate can predict the transaction's state, because after an error PostgreSQL
-skips the gate's messages along with the client's. After a Sync it waits to be told.
-"""
+"""What the gate does with each message of a client. `states.py` has the theory."""
 
 from statewatch.gate import wire
 from statewatch.gate.backend import EXTENDED, QUERY, SYNC, Request, Watched
-from statewatch.gate.client import Client
+from statewatch.gate.client import ClientEnd
 from statewatch.gate.prepared import Prepared, PreparedStatements
 from statewatch.gate.pump import Pump, Work
 from statewatch.gate.queries import QueryRun
@@ -17,14 +13,13 @@ from statewatch.gate.statements import (
     ENDS,
     FUNCTION_CALL,
     UNKNOWN,
-    Kind,
-    Statement,
+    ClientStatement,
+    Nature,
     analyse,
     bound_run,
 )
+from statewatch.gate.states import Batch, Block, Event, Flow
 from statewatch.gate.steps import PREFIX
-from statewatch.gate.transactions import State
-from statewatch.runs.writes import Writes
 
 _UNKNOWN = Prepared(UNKNOWN, b"")
 _OF_STATEMENT = ord("S")  # in Describe and Close
@@ -32,12 +27,10 @@ _NAME_BYTES = 63  # PostgreSQL tells names apart by no more
 
 
 class Session(Pump):
-    def __init__(
-        self, client: Client, services: Services, writes: Writes, settings: dict[str, str]
-    ) -> None:
-        super().__init__(client, services, writes, settings)
+    def __init__(self, client: ClientEnd, services: Services, settings: dict[str, str]) -> None:
+        super().__init__(client, services, settings)
         self._prepared = PreparedStatements()
-        self._last_watched = Watched()
+        self._last_watched = Watched()  # the latest Execute whose end waits for the commit
         self._handlers |= {
             wire.PARSE: self._parse,
             wire.BIND: self._bind,
@@ -56,21 +49,24 @@ class Session(Pump):
         if (name := wire.run_once(packet)) is None:
             return False
         tx, backend, prepared = self.tx, self.tx.backend, self._prepared.by_name.get(name)
-        if not (prepared and backend.is_ready) or self.task or self._discarding:
+        if not (prepared and backend.is_ready):
+            return False
+        if self.flow.now is not Flow.READING or self.batch.now is Batch.DISCARDING:
             return False
         statement = prepared.statement
         if not statement.traits.is_ordinary or backend.prepared.get(name) is not prepared:
             return False
-        idle_read = tx.state is State.IDLE and not tx.writes(statement.traits)
-        if not (idle_read or tx.state is State.OPEN) or tx.must_move(statement):
+        idle_read = tx.block.now is Block.IDLE and not tx.writes(statement.traits)
+        if not (idle_read or tx.block.now is Block.OPEN) or self.mover.must_move(statement):
             return False
         tx.note(statement)
-        self._portals[b""], self._awaiting_ready = (prepared, b""), True
+        self._portals[b""] = prepared, b""
+        self.flow.on(Event.SENT_TO_SERVER)
         backend.send(packet, SYNC)
         backend.flush()
         return True
 
-    def _analyse(self, sql: bytes) -> tuple[Statement, ...]:
+    def _analyse(self, sql: bytes) -> tuple[ClientStatement, ...]:
         parameters = self.tx.backend.parameters
         standard = parameters.get("standard_conforming_strings") != "off"
         return analyse(sql, standard, parameters.get("client_encoding", "UTF8"))
@@ -81,10 +77,10 @@ class Session(Pump):
         tx, split = self.tx, message.index(0, 5)
         name, definition = message[5:split][:_NAME_BYTES], message[split + 1 :]
         statement = (*self._analyse(definition[: definition.index(0)]), EMPTY)[0]
-        # Preparing alone takes no turn in a held run, unless it may name a temporary table there.
+        # Preparing alone begins no visit to a held run, unless it may name a temporary table there.
         runs_now = self._next_is(wire.BIND) or not self.client.own.steps.trusted
-        if runs_now and tx.must_move(statement):
-            return self._again_after(tx.move(statement), message)
+        if runs_now and self.mover.must_move(statement):
+            return self._again_after(self.mover.move(statement), message)
         if name.startswith(PREFIX):
             self.client.own.steps.trusted = False
         undo = self._prepared.change(tx.backend, name, Prepared(statement, definition))
@@ -98,10 +94,10 @@ class Session(Pump):
         statement = prepared.statement
         if statement.run and statement.run[0] == "$":
             statement = bound_run(statement, _arguments(message))
-        if tx.must_move(statement):
-            return self._again_after(tx.move(statement), message)
+        if self.mover.must_move(statement):
+            return self._again_after(self.mover.move(statement), message)
         traits, backend = statement.traits, tx.backend
-        if tx.state is State.IDLE and tx.writes(traits) and not traits.needs_block:
+        if tx.block.now is Block.IDLE and tx.writes(traits) and not traits.needs_block:
             tx.wrap()
         if portal := message[5:split][:_NAME_BYTES]:
             tx.progress.anchored = True
@@ -121,8 +117,8 @@ class Session(Pump):
             if name.startswith(PREFIX):
                 self.client.own.steps.trusted = False
             self._prepared.bring(tx.backend, name)
-        elif name not in self._portals and tx.must_move(EMPTY):  # a cursor
-            return self._again_after(tx.move(EMPTY), message)
+        elif name not in self._portals and self.mover.must_move(EMPTY):  # a cursor
+            return self._again_after(self.mover.move(EMPTY), message)
         tx.backend.send(message, EXTENDED)
         return None
 
@@ -130,25 +126,25 @@ class Session(Pump):
         tx = self.tx
         prepared, bind = self._portals.get(message[5:-5][:_NAME_BYTES]) or (None, b"")
         if prepared is None:  # a cursor, which was noted when it was declared
-            if tx.must_move(EMPTY):
-                return self._again_after(tx.move(EMPTY), message)
+            if self.mover.must_move(EMPTY):
+                return self._again_after(self.mover.move(EMPTY), message)
             tx.backend.send(message, EXTENDED)
             return None
         statement = prepared.statement
         traits, request = statement.traits, EXTENDED
         kind = traits.kind
-        if kind in CONTROL or (kind is Kind.SAVEPOINT and tx.state is State.WRAPPED):
+        if kind in CONTROL or (kind is Nature.SAVEPOINT and tx.block.now is Block.WRAPPED):
             if not self._can_pass(statement, then_ready=self._next_is(wire.SYNC)):
                 return self._recovering(self._control(statement), in_batch=True)
-            if kind is Kind.BEGIN:
-                tx.state = State.OPEN
-        if kind is Kind.SETTING:
+            if kind is Nature.BEGIN:
+                tx.block.on(Event.CLIENT_BEGAN)
+        if kind is Nature.SETTING:
             tx.note(statement, (prepared.definition, _arguments(bind)))
         else:
             tx.note(statement)
         if traits.prepared is not None:
             request = Request(undo=self._prepared.follow_sql(tx.backend, statement))
-        if tx.state is State.WRAPPED:
+        if tx.block.now is Block.WRAPPED:
             request = self._last_watched = Watched(undo=request.undo)
         tx.backend.send(message, request)
         return tx.backend.drain() if traits.verb == b"copy" else None
@@ -168,27 +164,27 @@ class Session(Pump):
 
     def _sync(self, message: bytes) -> Work | None:
         tx = self.tx
-        self._discarding = False
-        if tx.state is State.WRAPPED:
+        self.batch.on(Event.SYNC)
+        if tx.block.now is Block.WRAPPED:
             return self._answering(tx.commit())
         if tx.backend.is_ready:
             self._say_ready()
             return None
-        self._awaiting_ready = True
+        self.flow.on(Event.SENT_TO_SERVER)
         tx.backend.send(message, SYNC)
         return None
 
-    def _can_pass(self, statement: Statement, *, then_ready: bool) -> bool:
+    def _can_pass(self, statement: ClientStatement, *, then_ready: bool) -> bool:
         """Whether a statement of transaction control can simply go to the server."""
         tx, traits = self.tx, statement.traits
-        if tx.hold or (tx.state is State.WRAPPED and traits.kind is not Kind.MODES):
+        if tx.hold or (tx.block.now is Block.WRAPPED and traits.kind is not Nature.MODES):
             return False
         if traits.kind not in ENDS:
             return True
-        judged = tx.progress.must_judge and traits.kind is not Kind.ROLLBACK
-        return not judged and (traits.kind is Kind.TWO_PHASE or (then_ready and not traits.chain))
+        judged = tx.progress.must_judge and traits.kind is not Nature.ROLLBACK
+        return not judged and (traits.kind is Nature.TWO_PHASE or (then_ready and not traits.chain))
 
-    async def _control(self, statement: Statement) -> None:
+    async def _control(self, statement: ClientStatement) -> None:
         self.client.write_soon(wire.complete(await self.tx.control(statement)))
 
     async def _again_after(self, work: Work, message: bytes) -> None:
@@ -203,34 +199,39 @@ class Session(Pump):
             return self._again_after(tx.backend.drain(), message)
         statements = self._analyse(sql) or (EMPTY._replace(text=sql),)
         if not all(self._is_simple(statement, len(statements) == 1) for statement in statements):
-            return self._answering(QueryRun(self.client, tx, self._prepared).run(sql, statements))
+            in_pieces = QueryRun(self.client, tx, self.mover, self._prepared)
+            return self._answering(in_pieces.run(sql, statements))
         for statement in statements:
             tx.note(statement)
         self._prepared.forget_unnamed(tx.backend)
-        self._awaiting_ready = True
+        self.flow.on(Event.SENT_TO_SERVER)
         tx.backend.send(message, QUERY)
         return None
 
-    def _is_simple(self, statement: Statement, alone: bool) -> bool:
+    def _is_simple(self, statement: ClientStatement, alone: bool) -> bool:
         tx, traits = self.tx, statement.traits
-        if tx.must_move(statement) or tx.state is State.WRAPPED or traits.prepared is not None:
+        if (
+            self.mover.must_move(statement)
+            or tx.block.now is Block.WRAPPED
+            or traits.prepared is not None
+        ):
             return False
         if traits.kind in CONTROL:
-            return self._can_pass(statement, then_ready=alone) and (
-                alone or traits.kind not in ENDS
-            )
-        return tx.state is State.OPEN or not tx.writes(traits) or (alone and traits.needs_block)
+            if traits.kind in ENDS and not alone:
+                return False
+            return self._can_pass(statement, then_ready=alone)
+        return tx.block.now is Block.OPEN or not tx.writes(traits) or (alone and traits.needs_block)
 
     def _function_call(self, message: bytes) -> Work | None:
         async def call() -> None:
             tx = self.tx
-            if tx.must_move(FUNCTION_CALL):
-                await tx.move(FUNCTION_CALL)
-            if tx.state is State.IDLE:
+            if self.mover.must_move(FUNCTION_CALL):
+                await self.mover.move(FUNCTION_CALL)
+            if tx.block.now is Block.IDLE:
                 tx.wrap()
             tx.note(FUNCTION_CALL)
             tx.backend.send(message, Watched(until_ready=True))
-            await (tx.commit() if tx.state is State.WRAPPED else tx.backend.run(()))
+            await (tx.commit() if tx.block.now is Block.WRAPPED else tx.backend.run(()))
 
         if self.tx.backend.pending:
             return self._again_after(self.tx.backend.drain(), message)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from statewatch.database.transaction import cells
 from statewatch.gate import lexer
+from statewatch.gate.steps import cells
 
 _CACHED_BYTES = 4096
 _FINGERPRINT_CHARACTERS = 2000
@@ -15,7 +15,7 @@ QUERY_VERBS = (b"select", b"with", b"values", b"table")
 _ORDINARY_VERBS = (*QUERY_VERBS, b"insert", b"update", b"delete", b"merge")
 
 
-class Kind(enum.Enum):
+class Nature(enum.Enum):
     READ = enum.auto()  # a query that calls no function of the application by name
     WRITE = enum.auto()
     SETTING = enum.auto()  # changes the session, and can be repeated on another backend
@@ -30,13 +30,13 @@ class Kind(enum.Enum):
     RESERVED = enum.auto()  # it could name one of the gate's savepoints
 
 
-ENDS = (Kind.COMMIT, Kind.ROLLBACK, Kind.TWO_PHASE, Kind.RESERVED)
-CONTROL = (*ENDS, Kind.BEGIN, Kind.MODES)
+ENDS = (Nature.COMMIT, Nature.ROLLBACK, Nature.TWO_PHASE, Nature.RESERVED)
+CONTROL = (*ENDS, Nature.BEGIN, Nature.MODES)
 
 
 @dataclass(frozen=True)
 class Traits:
-    kind: Kind
+    kind: Nature
     fingerprint: str
     verb: bytes = b""
     chain: bool = False  # AND CHAIN
@@ -50,39 +50,38 @@ class Traits:
     @cached_property
     def is_ordinary(self) -> bool:
         """A query or a change of rows, and no more."""
-        return self.kind in (Kind.READ, Kind.WRITE) and self.verb in _ORDINARY_VERBS
+        return self.kind in (Nature.READ, Nature.WRITE) and self.verb in _ORDINARY_VERBS
 
 
-class Statement(NamedTuple):
+class ClientStatement(NamedTuple):
     traits: Traits
     text: bytes
-    run: str | None = (
-        None  # from SET LOCAL statewatch.run or set_config; `$n` stands for a parameter
-    )
+    # From SET LOCAL statewatch.run or set_config; `$n` stands for a parameter.
+    run: str | None = None
     trace_id: str | None = None  # from a sqlcommenter comment
 
 
 # What Bind may name without the gate having seen it parsed.
-UNKNOWN = Statement(Traits(Kind.WRITE, "(prepared statement)", taints=True), b"")
-FUNCTION_CALL = Statement(Traits(Kind.WRITE, "(function call)"), b"")
-EMPTY = Statement(Traits(Kind.READ, ""), b"")
+UNKNOWN = ClientStatement(Traits(Nature.WRITE, "(prepared statement)", taints=True), b"")
+FUNCTION_CALL = ClientStatement(Traits(Nature.WRITE, "(function call)"), b"")
+EMPTY = ClientStatement(Traits(Nature.READ, ""), b"")
 
 _TRANSACTION_END = re.compile(
     rb"(?:(commit|end)|rollback|abort)(?: work| transaction)?(?: and no chain|( and chain))?"
 )
 _STARTS = [
-    (Kind.BEGIN, rb"begin|start transaction"),
-    (Kind.TWO_PHASE, rb"prepare transaction ?\?"),
-    (Kind.SAVEPOINT, rb"savepoint|release|rollback(?: work| transaction)? to"),
-    (Kind.MODES, rb"set (?:local |session )?transaction (?:isolation|read|deferrable|not)"),
+    (Nature.BEGIN, rb"begin|start transaction"),
+    (Nature.TWO_PHASE, rb"prepare transaction ?\?"),
+    (Nature.SAVEPOINT, rb"savepoint|release|rollback(?: work| transaction)? to"),
+    (Nature.MODES, rb"set (?:local |session )?transaction (?:isolation|read|deferrable|not)"),
     (
-        Kind.OUTSIDE,
+        Nature.OUTSIDE,
         rb"vacuum|cluster|reindex|discard all|(?:commit|rollback) prepared|alter system"
         rb"|(?:create|drop) (?:database|tablespace|(?:unique )?index concurrently)",
     ),
-    (Kind.SETTING, rb"set|reset|listen|unlisten"),
-    (Kind.READ, rb"show|deallocate|prepare|close"),
-    (Kind.INERT, rb"lock|fetch|move|notify|discard|checkpoint|analy[sz]e"),
+    (Nature.SETTING, rb"set|reset|listen|unlisten"),
+    (Nature.READ, rb"show|deallocate|prepare|close"),
+    (Nature.INERT, rb"lock|fetch|move|notify|discard|checkpoint|analy[sz]e"),
 ]
 _START_PATTERNS = [(kind, re.compile(rb"(?:%s)(?![\w$])" % start)) for kind, start in _STARTS]
 _VERB = re.compile(rb"[( ]*([a-z]*)")
@@ -112,12 +111,12 @@ _HARMLESS = frozenset(
 )
 
 
-def analyse(sql: bytes, standard_strings: bool, encoding: str) -> tuple[Statement, ...]:
+def analyse(sql: bytes, standard_strings: bool, encoding: str) -> tuple[ClientStatement, ...]:
     analyser = _analyse_cached if len(sql) <= _CACHED_BYTES else _analyse
     return analyser(sql, standard_strings, encoding)
 
 
-def bound_run(statement: Statement, arguments: bytes) -> Statement:
+def bound_run(statement: ClientStatement, arguments: bytes) -> ClientStatement:
     """The statement with the run that a Bind gives to its set_config."""
     params = cells(arguments, 2 + 2 * int.from_bytes(arguments[:2]))  # past the format codes
     number = (statement.run or "")[1:]
@@ -125,14 +124,16 @@ def bound_run(statement: Statement, arguments: bytes) -> Statement:
     return statement._replace(run=value.decode(errors="replace") if value else None)
 
 
-def _analyse(sql: bytes, standard_strings: bool, encoding: str) -> tuple[Statement, ...]:
+def _analyse(sql: bytes, standard_strings: bool, encoding: str) -> tuple[ClientStatement, ...]:
     found = []
     for lexed in lexer.split(sql, standard_strings=standard_strings, encoding=encoding):
         text, skeleton = sql[lexed.start : lexed.end], lexed.skeleton
         traits = _traits_cached(skeleton) if len(skeleton) <= _CACHED_BYTES else _traits(skeleton)
-        run = _RUN_TAG.search(text) if traits.kind is Kind.SETTING else None
+        run = _RUN_TAG.search(text) if traits.kind is Nature.SETTING else None
         trace = _TRACE_TAG.search(lexed.comments) if lexed.comments else None
-        found.append(Statement(traits, text, run and run[1].decode(), trace and trace[1].decode()))
+        found.append(
+            ClientStatement(traits, text, run and run[1].decode(), trace and trace[1].decode())
+        )
     return tuple(found)
 
 
@@ -140,22 +141,24 @@ def _traits(skeleton: bytes) -> Traits:
     fingerprint = skeleton[:_FINGERPRINT_CHARACTERS].decode(errors="replace")
     lowered = skeleton.lower()
     if end := _TRANSACTION_END.fullmatch(lowered):
-        return Traits(Kind.COMMIT if end[1] else Kind.ROLLBACK, fingerprint, chain=bool(end[2]))
+        return Traits(Nature.COMMIT if end[1] else Nature.ROLLBACK, fingerprint, chain=bool(end[2]))
     verb = _VERB.findall(lowered[:64])[0]
-    kind = next((kind for kind, start in _START_PATTERNS if start.match(lowered)), Kind.WRITE)
+    kind = next((kind for kind, start in _START_PATTERNS if start.match(lowered)), Nature.WRITE)
     if verb in QUERY_VERBS:
         kind = _kind_of_query(lowered)
-    if kind is Kind.SAVEPOINT and (b"statewatch_" in lowered or b"u&" in lowered):
-        kind = Kind.RESERVED
+    if kind is Nature.SAVEPOINT and (b"statewatch_" in lowered or b"u&" in lowered):
+        kind = Nature.RESERVED
     read_only = None
-    if kind in (Kind.BEGIN, Kind.MODES) and (mode := re.findall(rb"read (only|write)", lowered)):
+    if kind in (Nature.BEGIN, Nature.MODES) and (
+        mode := re.findall(rb"read (only|write)", lowered)
+    ):
         read_only = mode[-1] == b"only"
     return Traits(
         kind,
         fingerprint,
         verb,
         read_only=read_only,
-        anchors=kind is Kind.INERT or verb == b"declare" or bool(_ANCHORING.search(lowered)),
+        anchors=kind is Nature.INERT or verb == b"declare" or bool(_ANCHORING.search(lowered)),
         needs_block=verb == b"declare" and b" with hold " not in lowered,
         taints=verb in (b"create", b"alter", b"do", b"call", b"prepare", b"execute", b"explain")
         or (verb == b"declare" and b" with hold " in lowered),
@@ -163,13 +166,13 @@ def _traits(skeleton: bytes) -> Traits:
     )
 
 
-def _kind_of_query(lowered: bytes) -> Kind:
+def _kind_of_query(lowered: bytes) -> Nature:
     if _WRITING_WORD.search(lowered):
-        return Kind.WRITE
+        return Nature.WRITE
     calls = _CALL.findall(lowered.replace(b"pg_catalog.", b""))
     if not all(name in _HARMLESS and not qualified for qualified, name, _, _ in calls):
-        return Kind.WRITE
-    return Kind.SETTING if any(call[1] == b"set_config" for call in calls) else Kind.READ
+        return Nature.WRITE
+    return Nature.SETTING if any(call[1] == b"set_config" for call in calls) else Nature.READ
 
 
 def _prepared_name(skeleton: bytes) -> bytes | None:

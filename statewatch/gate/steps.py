@@ -1,12 +1,13 @@
-"""Writing the gate's own statements as messages that disturb nothing of the client's."""
+"""The gate's own statements, written as messages that disturb nothing of the client's."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from statewatch.database.transaction import Step
 from statewatch.gate import wire
 
+BOOL, BYTEA, TEXT = 16, 17, 25  # the oids of these types
+CUT_OFF = b""  # stands for the rows past a step's `most_bytes`
 # Names of the gate's own. The unnamed statement is the client's.
 PREFIX = b"statewatch_"
 _FRESH = PREFIX + b"step"
@@ -14,6 +15,33 @@ _KEPT = PREFIX + b"kept_%d"  # `statewatch.take` counts these
 _MOST_KEPT = 100
 _NO_ARGUMENTS = bytes(6)
 _EXECUTE = wire.execute(b"")
+
+
+class Step(NamedTuple):
+    """One of the gate's own statements. Parameters and results are in binary format."""
+
+    sql: str
+    types: tuple[int, ...] = ()
+    params: Sequence[bytes | None] = ()
+    # It may stay prepared. Only for what follows `take`, which shows that nothing was replaced.
+    kept: bool = False
+    clients: bool = False  # it runs the application's code: errors and notices are the client's
+    most_bytes: int = 1 << 30  # of memory for its rows
+
+
+Rows = list[bytes]  # DataRow messages, which `cells` takes apart
+
+
+def cells(row: bytes, start: int = 5) -> list[bytes | None]:
+    """A count, then each value with its length, as in a DataRow or a Bind."""
+    found: list[bytes | None] = []
+    position = start + 2
+    for _ in range(int.from_bytes(row[start:position])):
+        size = int.from_bytes(row[position : position + 4], signed=True)
+        position += 4
+        found.append(None if size < 0 else row[position : position + size])
+        position += max(size, 0)
+    return found
 
 
 class RawStep(NamedTuple):

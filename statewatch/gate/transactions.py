@@ -1,37 +1,30 @@
-"""The transaction that a client is in: where it runs, whose it is, and how it ends.
+"""The transaction that a client is in: how it begins, what it has done, and how it ends."""
 
-A write outside a transaction block is wrapped in one, so that there is a moment to judge it. In a
-held run the client's transaction is a savepoint on the run's backend. Until it writes, a
-transaction can move between the two, since a pool may begin one before the call that uses it.
-"""
-
-import enum
 from contextlib import suppress
 
 import structlog
 
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
-from statewatch.database.transaction import Ending, Step
 from statewatch.gate import wire
-from statewatch.gate.backend import ClientsError, Interrupted
-from statewatch.gate.client import Client
-from statewatch.gate.held import Guest, HeldBackend
+from statewatch.gate.backend import Backend, ClientsError, Interrupted
+from statewatch.gate.client import ClientEnd
+from statewatch.gate.held import HeldBackend
+from statewatch.gate.judged import CommitSteps
+from statewatch.gate.pending import Proposal
 from statewatch.gate.progress import Progress
 from statewatch.gate.services import Services
-from statewatch.gate.statements import ENDS, QUERY_VERBS, Kind, Statement, Traits
-from statewatch.gate.steps import RawStep
-from statewatch.gate.turn import READ_ONLY, TurnSteps
+from statewatch.gate.statements import QUERY_VERBS, ClientStatement, Nature, Traits
+from statewatch.gate.states import Block, Event, new_block
+from statewatch.gate.steps import RawStep, Step
+from statewatch.gate.visit import READ_ONLY, VisitSteps
+from statewatch.runs.attribution import Claim
 from statewatch.runs.live import LiveRun
 from statewatch.runs.outcomes import is_transient
 from statewatch.runs.refusals import Refusal
-from statewatch.runs.writes import Claim, Writes
 
+FAIL = Step("release statewatch_refused_a_statement")  # there is no such savepoint
 _BEGIN, _ROLLBACK = Step("begin"), Step("rollback")
-_FAIL = Step("release statewatch_refused_a_statement")
-_OWN_LOCKS = "select from pg_catalog.pg_locks where pid = pg_catalog.pg_backend_pid() and "
-_WROTE = Step(_OWN_LOCKS + "(locktype = 'transactionid' or mode = 'RowExclusiveLock') limit 1")
-_WROTE_IN_TURN = Step(_OWN_LOCKS + "locktype = 'transactionid' offset 1")  # past the run's own
 _COMMIT = Step("commit", clients=True)
 _CHAINED = Step("commit and chain", clients=True)
 
@@ -45,39 +38,29 @@ _CAUSES = {
 }
 
 
-class State(enum.Enum):
-    IDLE = enum.auto()
-    WRAPPED = enum.auto()  # in a block that the gate began, and that the client knows nothing of
-    OPEN = enum.auto()
-
-
 class Transactions:
-    def __init__(
-        self,
-        guest: Guest,
-        client: Client,
-        services: Services,
-        writes: Writes,
-        settings: dict[str, str],
-    ) -> None:
-        self._guest, self._client, self._services, self._writes = guest, client, services, writes
+    def __init__(self, client: ClientEnd, services: Services, settings: dict[str, str]) -> None:
+        self._client, self._services = client, services
+        self._attribution = services.runs.attribution
+        # What the connection's options say of every transaction on it.
         self._run_id = settings.get("statewatch.run") or None
         self._workflow = settings.get("statewatch.workflow") or None
-        self._turn_steps = TurnSteps(client.own, settings)
         self._flush_first = False  # its transactions tend to have deferred triggers
-        self._turn_of: LiveRun | None = None
+        self.visit_steps = VisitSteps(client.own, settings)
+        self.block = new_block()
+        self.progress = Progress(self._new_claim())
+        # Where its statements go: to its own backend, or to that of the run which it is visiting.
         self.backend = client.own
-        self.hold: HeldBackend | None = None  # while it has the turn there
-        self.state = State.IDLE
-        self.progress = Progress(Claim(self._run_id, self._workflow))
+        self.visited: LiveRun | None = None
+        self.hold: HeldBackend | None = None
 
     @property
     def status(self) -> int:
         """For ReadyForQuery."""
-        return self.backend.status if self.state is State.OPEN else wire.IDLE
+        return self.backend.status if self.block.now is Block.OPEN else wire.IDLE
 
     def writes(self, traits: Traits) -> bool:
-        if traits.kind is Kind.WRITE:
+        if traits.kind is Nature.WRITE:
             return True
         # A query can reach a function without naming it. The guard would refuse what that
         # writes, but tables without capture have no guard.
@@ -86,37 +69,27 @@ class Transactions:
             return traits.verb in QUERY_VERBS
         return False
 
-    def must_move(self, statement: Statement) -> bool:
-        """Take note of the statement's tags, and tell whether `move` has to come before it."""
-        progress, writes = self.progress, self._writes
-        claim = progress.claim
-        if statement.trace_id:
-            claim.trace_id = statement.trace_id
-        if statement.run and statement.run[0] != "$" and writes.tagged and not claim.run_id:
-            claim.run_id = statement.run
-        if progress.anchored or progress.failed or statement.traits.kind in ENDS:
-            return False
-        if progress.suspected:
-            return writes.run_now(claim) is not claim.live
-        return bool(writes.any_held or self.hold) and self._held_run(statement) is not self._turn_of
-
-    def note(self, statement: Statement, replay: tuple[bytes, bytes] | None = None) -> None:
+    def note(self, statement: ClientStatement, replay: tuple[bytes, bytes] | None = None) -> None:
         """Before a statement runs. `replay` is its definition and arguments, if it has any."""
         traits, progress = statement.traits, self.progress
         if traits.taints:
             self._client.own.steps.trusted = False
         if self.writes(traits):
-            claim = progress.claim
-            claim.live = claim.live or self._turn_of or self._writes.run_now(claim)
+            progress.claim.live = self._run()
             progress.note_write(statement)
-        if (traits.anchors or not traits.is_ordinary) and (
-            step := progress.note(statement, replay)
-        ):
-            self._turn_steps.note(step)
+        if traits.is_ordinary and not traits.anchors:
+            return
+        if setting := progress.note(statement, replay):
+            self.visit_steps.note(setting)
 
     def wrap(self) -> None:
         self.backend.precede(_BEGIN)
-        self.state = State.WRAPPED
+        self.block.on(Event.GATE_BEGAN)
+
+    def begin_visit(self, live: LiveRun, hold: HeldBackend, backend: Backend) -> None:
+        self.visited, self.hold, self.backend = live, hold, backend
+        self.block.on(Event.GATE_BEGAN)
+        self._client.listen_to(backend)
 
     def follow_backend(self) -> None:
         """After a ReadyForQuery, outside a wrapped block: the server knows best."""
@@ -124,11 +97,11 @@ class Transactions:
         if status == wire.IDLE:
             self._finished()
         else:
-            self.state, self.progress.failed = State.OPEN, status == wire.FAILED
+            self.block.on(Event.CLIENT_BEGAN)
+            self.progress.failed = status == wire.FAILED
 
     def saw_error(self, sqlstate: str) -> None:
-        claim = self.progress.claim
-        if live := self._turn_of or claim.live or self._writes.run_now(claim):
+        if live := self._run():
             live.saw_error(sqlstate)
 
     async def recover(self) -> None:
@@ -136,105 +109,40 @@ class Transactions:
         if not self.backend.is_ready:
             with suppress(Interrupted):
                 await self.backend.run(())
-        if self.state is State.WRAPPED:
+        if self.block.now is Block.WRAPPED:
             await self.rollback()
         else:
             self.follow_backend()
 
-    async def move(self, statement: Statement | None) -> None:
-        """To the backend and the run of the statement, unless the transaction has written.
-
-        Without a statement, to the client's own backend.
-        """
-        progress = self.progress
-        if progress.suspected and not progress.is_spent:
-            try:
-                [found] = await self.backend.run([_WROTE_IN_TURN if self.hold else _WROTE])
-            except QueryFailed as error:  # a cancel, or the client's own timeout
-                if statement:
-                    await self.refuse(error.sqlstate, str(error))
-                raise Interrupted from None
-            progress.anchored = bool(found)
-            if found:
-                return
-            progress.acquit()
-        if (statement and self._held_run(statement)) is not self._turn_of:
-            await self._relocate(statement)
-
-    async def _relocate(self, statement: Statement | None) -> None:
-        if not self.backend.is_ready:
-            await self.backend.run(())
-        was_open, progress = self.state is State.OPEN, self.progress
-        if self.state is State.IDLE:
-            progress.history.clear()
-        else:
-            await self.rollback()
-        self.progress = progress
-        read_only = progress.read_only
-        if statement and not was_open:
-            read_only = statement.traits.read_only
-        failure = None
-        try:
-            if statement and (live := self._held_run(statement, was_open)):
-                await self._enter(live, read_only)
-        except QueryFailed as error:
-            failure = error
-        if not self.hold and (was_open or progress.history):
-            begin = RawStep(wire.definition(progress.begin.text)) if progress.begin else _BEGIN
-            await self.backend.run([begin, READ_ONLY] if read_only else [begin])
-            self.state = State.WRAPPED
-        if was_open:
-            self.state = State.OPEN
-        try:
-            if not failure and (progress.failed or progress.history):
-                await self._repeat(progress)
-        except QueryFailed as error:
-            failure = None if progress.failed else error
-        if failure and not statement:  # the client has asked nothing that could fail
-            self._client.hang_up(failure.sqlstate, str(failure))
-        if failure:
-            await self.refuse(failure.sqlstate, str(failure))
-
-    async def _repeat(self, progress: Progress) -> None:
-        if progress.failed:
-            await self.backend.run([_FAIL])
-        elif self.hold:
-            await self.backend.run(progress.history)
-        elif (await self.backend.run([*progress.history, _WROTE]))[-1]:
-            raise QueryFailed(
-                sqlstates.READ_ONLY_TRANSACTION,
-                "a statement that set something wrote when it was repeated",
-            )
-
     async def refuse(self, sqlstate: str, text: str) -> None:
         """Fail the statement that was about to run, and with it the transaction."""
         with suppress(QueryFailed):
-            await self.backend.run([_FAIL] if self.state is State.OPEN else ())
+            await self.backend.run([FAIL] if self.block.now is Block.OPEN else ())
         self._tell(sqlstate, text)
         raise Interrupted
 
-    async def control(self, statement: Statement) -> bytes:
+    async def control(self, statement: ClientStatement) -> bytes:
         """Carry out a statement of transaction control in the client's stead; return its tag."""
-        traits, was = statement.traits, self.state
-        if traits.kind is Kind.TWO_PHASE:
+        traits, was = statement.traits, self.block.now
+        if traits.kind is Nature.TWO_PHASE:
             await self.backend.run(())
             await self.rollback()
             await self.refuse(
                 sqlstates.CHECK_VIOLATION, "a gated transaction cannot be prepared; use COMMIT"
             )
-        if traits.kind is Kind.RESERVED:
+        if traits.kind is Nature.RESERVED:
             await self.refuse(
                 sqlstates.RESERVED_NAME,
                 "savepoint names that begin with statewatch_ are the gate's",
             )
-        if traits.kind is Kind.SAVEPOINT:
+        if traits.kind is Nature.SAVEPOINT:
             await self.refuse(
                 sqlstates.NO_ACTIVE_TRANSACTION, "savepoints can only be used in transaction blocks"
             )
-        if traits.kind in (Kind.BEGIN, Kind.MODES):
+        if traits.kind in (Nature.BEGIN, Nature.MODES):
             return await self._begin(statement)
-        if was is not State.OPEN:
-            if was is State.IDLE:  # it ends the implicit transaction of what came before it
+        if was is not Block.OPEN:
+            if was is Block.IDLE:  # it ends the implicit transaction of what came before it
                 self.wrap()
             await self.backend.run(())
             if traits.chain:
@@ -246,20 +154,21 @@ class Transactions:
                 "WARNING", sqlstates.NO_ACTIVE_TRANSACTION, "there is no transaction in progress"
             )
         begin, held = self.progress.begin, self.hold is not None
-        committing = traits.kind is Kind.COMMIT and not self.progress.failed
+        committing = traits.kind is Nature.COMMIT and not self.progress.failed
         chain = traits.chain and not held
         await (self.commit(chain=chain) if committing else self.rollback(chain=chain))
         if traits.chain:
             if held:
-                await self.backend.run([RawStep(wire.definition(begin.text)) if begin else _BEGIN])
-            self.state, self.progress.begin = State.OPEN, begin
+                await self.backend.run([begin_like(begin)])
+            self.block.on(Event.CLIENT_BEGAN)
+            self.progress.begin = begin
         return b"COMMIT" if committing else b"ROLLBACK"
 
     async def rollback(self, *, chain: bool = False) -> None:
         steps = [Step("rollback and chain") if chain else _ROLLBACK]
         while True:
             try:
-                await self.backend.run(self._turn_steps.rollback if self.hold else steps)
+                await self.backend.run(self.visit_steps.rollback if self.hold else steps)
                 break
             except QueryFailed as failure:
                 if (
@@ -295,7 +204,7 @@ class Transactions:
             if refusal is None:
                 self._finished()
                 if held and progress.has_settings:
-                    await self._turn_steps.keep_settings(progress.history)
+                    await self.visit_steps.keep_settings(progress.history)
                 return
             self._client.retract(refused=True)
             more = {"n": refusal.rule} if refusal.rule else {}
@@ -310,18 +219,18 @@ class Transactions:
 
     def abandon(self) -> None:
         """The session is over."""
-        if self.hold:  # with a turn that was neither judged nor rolled back
+        if self.hold:  # with a visit that was neither judged nor rolled back
             self.hold.lose("one of its connections broke off")
         self._finished()
         self._client.own.close()
 
     async def _judge_and_commit(self, chain: bool) -> Refusal | None:
         progress, trusted = self.progress, self._client.own.steps.trusted
-        ending = self._turn_steps.commit if self.hold else _ending(chain, sealed=not trusted)
+        ending = self.visit_steps.commit if self.hold else _ending(chain, sealed=not trusted)
         transaction = self._services.transaction(self.backend, ending)
         answer: list[bytes] = []
         if progress.must_judge or self.hold:
-            # In a turn that is read-only, the flush would fail on the run's own guard.
+            # In a visit that is read-only, the flush would fail on the run's own guard.
             flush = not self.hold and (self._flush_first or not trusted)
             answer = await transaction.take(flush=flush)
             self._flush_first = transaction.flushed
@@ -331,13 +240,13 @@ class Transactions:
             await transaction.commit(b"")
             return None
         claim = progress.claim
-        claim.live = claim.live or self._turn_of
-        if self._writes.tagged and not (claim.live or claim.run_id):
+        claim.live = claim.live or self.visited
+        if self._attribution.tags_count and not (claim.live or claim.run_id):
             claim.run_id = transaction.run_setting
         captured.statements = list(progress.fingerprints)
-        return await self._writes.commit(claim, captured, transaction, held=self.hold is not None)
+        return await Proposal(self._services, transaction, captured).submit(claim)
 
-    async def _begin(self, statement: Statement) -> bytes:
+    async def _begin(self, statement: ClientStatement) -> bytes:
         traits = statement.traits
         if self.progress.failed:
             await self.refuse(
@@ -351,49 +260,48 @@ class Transactions:
         except QueryFailed as failure:
             await self.refuse(failure.sqlstate, str(failure))
         self.progress.note(statement, None)
-        if traits.kind is Kind.MODES:
+        if traits.kind is Nature.MODES:
             return b"SET"
-        if self.state is State.OPEN:
+        if self.block.now is Block.OPEN:
             self._client.report(
                 "WARNING",
                 sqlstates.ACTIVE_TRANSACTION,
                 "there is already a transaction in progress",
             )
-        self.state = State.OPEN
+        self.block.on(Event.CLIENT_BEGAN)
         return b"BEGIN" if traits.verb == b"begin" else b"START TRANSACTION"
 
-    def _held_run(self, statement: Statement, in_block: bool = False) -> LiveRun | None:
-        if statement.traits.kind is Kind.OUTSIDE and self.state is State.IDLE and not in_block:
-            return None
-        live = self._writes.run_now(self.progress.claim)
-        return live if live and live.hold else None
+    def _run(self) -> LiveRun | None:
+        claim = self.progress.claim
+        return claim.live or self.visited or self._attribution.place(claim)
 
-    async def _enter(self, live: LiveRun, read_only: bool | None) -> None:
-        assert isinstance(live.hold, HeldBackend)
-        steps = await self._turn_steps.begin(read_only)
-        self.backend = await live.hold.enter(self._guest)
-        self.hold, self._turn_of, self.state = live.hold, live, State.WRAPPED
-        self._client.listen_to(self.backend)
-        await self.backend.run(steps)
+    def _new_claim(self) -> Claim:
+        return Claim(run_id=self._run_id, workflow=self._workflow)
 
     def _finished(self) -> None:
-        self.state, self.progress = State.IDLE, Progress(Claim(self._run_id, self._workflow))
+        self.block.on(Event.FINISHED)
+        self.progress = Progress(self._new_claim())
         if self.hold:
             self.backend = self._client.own
             self._client.listen_to(self.backend)
             self._client.announce_own_settings()
             self.hold.leave()
-            self.hold = self._turn_of = None
+            self.hold = self.visited = None
 
     def _tell(self, sqlstate: str, text: str, **more: str) -> None:
         self._client.report("ERROR", sqlstate, f"statewatch: {text}", **more)
         self.saw_error(sqlstate)
 
 
-def _ending(chain: bool, *, sealed: bool) -> Ending:
+def begin_like(begin: ClientStatement | None) -> Step | RawStep:
+    """The step that begins a block as the client began its own."""
+    return RawStep(wire.definition(begin.text)) if begin else _BEGIN
+
+
+def _ending(chain: bool, *, sealed: bool) -> CommitSteps:
     """`sealed` keeps code that the client left to run at commit from writing to any table."""
     if not sealed:
-        return Ending([_CHAINED if chain else _COMMIT])
+        return CommitSteps([_CHAINED if chain else _COMMIT])
     if not chain:
-        return Ending([READ_ONLY, _COMMIT])
-    return Ending([READ_ONLY, _CHAINED, Step("set transaction read write")])
+        return CommitSteps([READ_ONLY, _COMMIT])
+    return CommitSteps([READ_ONLY, _CHAINED, Step("set transaction read write")])

@@ -8,10 +8,10 @@ from contextlib import suppress
 from scramp import ScramClient, ScramException
 
 from statewatch.core import sqlstates
-from statewatch.database.transaction import cells
 from statewatch.gate import libpq, wire
 from statewatch.gate.backend import Backend
 from statewatch.gate.handshake import Handshake, channel_binding
+from statewatch.gate.steps import cells
 
 _OK, _CLEARTEXT, _MD5, _SASL = 0, 3, 5, 10
 # Whether to ask for TLS, for each attempt of each `sslmode`.

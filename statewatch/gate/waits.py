@@ -1,6 +1,6 @@
 """Breaking off SQL that waits for too long on the row locks of a held run.
 
-That run may itself be waiting for its turn, a cycle that PostgreSQL cannot see.
+That run may itself be waiting for its turn at the tool server, a cycle that PostgreSQL cannot see.
 """
 
 from collections.abc import Iterable

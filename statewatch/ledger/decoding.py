@@ -1,6 +1,7 @@
 """Putting a run together again from its entries."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 from functools import lru_cache
@@ -43,13 +44,14 @@ def assemble(bodies: Iterable[str]) -> Run | None:
         if "end" in data and run.ending is None:
             _end(run, entry)
     for decision in decisions.values():
-        if decision.call:
-            decision.call = calls.setdefault(decision.call.id, decision.call)
+        if decision.call:  # its own copy of the call lacks the outcome
+            decision = replace(decision, call=calls.setdefault(decision.call.id, decision.call))
+        run.decisions.append(decision)
         if decision.kept:
             run.changes.add(decision.changes)
     run.calls = sorted(calls.values(), key=lambda call: call.seq)
-    run.decisions = sorted(decisions.values(), key=lambda decision: decision.at)
-    if run.origin in ("api", "implicit") and not any(e["kind"] == "open" for e in entries):
+    run.decisions.sort(key=lambda decision: decision.at)
+    if run.is_whole_job and not any(e["kind"] == "open" for e in entries):
         run.errors = [*run.errors, PRUNED]
     return run
 

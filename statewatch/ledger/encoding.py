@@ -18,11 +18,6 @@ if TYPE_CHECKING:
     from statewatch.policy import PolicySet
 
 
-def is_opened(run: Run) -> bool:
-    """Whether it begins with an `open` entry. The entries of other runs each describe their run."""
-    return run.origin in ("api", "implicit")
-
-
 class Encoder:
     def __init__(self, agent: str, redaction: Redaction) -> None:
         self.sidecar = ""  # the id of the current lease
@@ -67,7 +62,6 @@ class Encoder:
     def attempt(self, run: Run, decision: Decision) -> bytes:
         """What an approver is asked about, in the form of a decision's `data`."""
         data = self._decided(decision, committed=False) | {"run": self._run(run)}
-        data["decision"]["decision"] = "held"
         return self._storable(jsontext.dumps(data)[:-1] + self._rows(decision.changes) + b"}")
 
     def policies(self, policies: "PolicySet") -> bytes:
@@ -111,7 +105,8 @@ class Encoder:
         return self._line(head, data)
 
     def _introduce(self, run: Run, head: Document, data: Document) -> None:
-        if not is_opened(run):
+        """A lone call or write has no `open` entry, so each of its entries describes its run."""
+        if not run.is_whole_job:
             head["opens"], data["run"] = True, self._run(run, first=True)
 
     def _decision(
@@ -180,7 +175,7 @@ class Encoder:
         if run.reply is not None:
             end["reply"] = self._redaction.free_text(run.reply)
         self._add_findings(end, run)
-        data["run"], data["end"] = self._run(run, first=not is_opened(run)), end
+        data["run"], data["end"] = self._run(run, first=not run.is_whole_job), end
 
     def _run(self, run: Run, *, first: bool = False) -> Document:
         document: Document = {

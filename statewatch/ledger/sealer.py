@@ -107,7 +107,7 @@ class Sealer:
                 await self.checkpoint()
 
     async def checkpoint(self, *, closing: bool = False) -> None:
-        """Log the chain's end. With a key, the sidecars take turns to sign and enter it."""
+        """Log the chain's end. With a key, one sidecar at a time signs and enters it."""
         last = self._witnessed
         [(seq, digest, continues, has_news, signed_lately)] = await self._link.rows(
             _TIP, {"seq": last.seq, "hash": last.hash, "every": _CHECKPOINT_SECONDS}

@@ -1,15 +1,13 @@
 """A `tools/call`: judged, forwarded once, observed and recorded."""
 
 import asyncio
-import contextlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from statewatch.config.servers import ServerSettings
 from statewatch.config.settings import Settings
 from statewatch.core import tracing, values
-from statewatch.core.errors import Conflict
-from statewatch.core.model import Call, Run
+from statewatch.core.model import Call, Run, Unjudged
 from statewatch.core.records import Change
 from statewatch.mcp.exchange import Exchange, Unanswered
 from statewatch.mcp.messages import ClientMessage, Reply, member
@@ -17,6 +15,8 @@ from statewatch.mcp.naming import Naming, caller_of, traceparent_of
 from statewatch.mcp.outcomes import Classifier, Failure, wants_input
 from statewatch.mcp.peers import ServerFailed
 from statewatch.mcp.probes import Prober, Sighting
+from statewatch.runs.attribution import Claim
+from statewatch.runs.ports import Captured
 from statewatch.runs.service import Runs
 
 _CANCELLED = Failure("the client cancelled it", "other", ran=False)
@@ -46,7 +46,7 @@ class ToolCalls:
     async def close(self) -> None:
         for paused in [one for many in self._paused.values() for one in many]:
             paused.expiry.cancel()
-            await self._finish(paused.run, paused.call, _NO_INPUT)
+            self._finish(paused.call, _NO_INPUT)
         self._paused.clear()
 
     async def relay(self, exchange: Exchange) -> None:
@@ -63,12 +63,12 @@ class ToolCalls:
             if not probes:
                 await self._forward(run, call, exchange, None)
                 return
-            async with self._prober.turn:
+            async with self._prober.exclusive:
                 seen = await self._prober.before(probes, exchange)
                 with self._runs.probing(call):
                     await self._forward(run, call, exchange, seen)
         except BaseException:  # the sidecar is stopping; the turn must pass whatever happened
-            await self._finish(run, call, Failure("the sidecar stopped relaying it", "transient"))
+            self._finish(call, Failure("the sidecar stopped relaying it", "transient"))
             self._runs.release_call(call)
             raise
 
@@ -80,7 +80,7 @@ class ToolCalls:
                 paused = self._unpause(key)
                 paused.expiry.cancel()
                 run, call = paused.run, paused.call
-                await self._runs.resume_call(run, call, uses_database=self._uses_database)
+                await self._runs.resume_call(call, uses_database=self._uses_database)
                 return run, call
         run = await self._naming.join(request)
         call = await self._runs.start_call(
@@ -98,7 +98,7 @@ class ToolCalls:
     ) -> None:
         request, client = exchange.request, exchange.client
         if exchange.cancelled:  # while it waited for its turn
-            await self._finish(run, call, _CANCELLED)
+            self._finish(call, _CANCELLED)
             await client.answer(None)
             return
         if call.ended_at:  # it has lost its turn, so its SQL would be taken for another run's
@@ -113,7 +113,7 @@ class ToolCalls:
             failure = Failure(str(error), error.outcome, error.reached)
             if seen and failure.ran:
                 await self._observe(run, call, [], _unobserved(call, failure.text))
-            await self._finish(run, call, failure, unanswered=error.working)
+            self._finish(call, failure, unanswered=error.working)
             await client.answer(_told(request, call, _explained(failure)))
             return
 
@@ -128,7 +128,7 @@ class ToolCalls:
         if goes_on and not call.refusal:
             self._pause(run, call, request, reply)
         else:
-            await self._finish(run, call, failed)
+            self._finish(call, failed)
         await client.answer(_told(request, call).instead_of(reply) if call.refusal else reply)
 
     async def _abandon(
@@ -140,7 +140,7 @@ class ToolCalls:
         try:
             if probed:
                 await self._observe(run, call, [], _unobserved(call, cause))
-            await self._finish(run, call, failure, unanswered=True)
+            self._finish(call, failure, unanswered=True)
             if not cancelled:
                 await exchange.client.answer(_told(request, call, _explained(failure)))
             if late := await withdrawal:
@@ -155,14 +155,13 @@ class ToolCalls:
     async def _observe(
         self, run: Run, call: Call, changes: list[Change], failure: str | None
     ) -> None:
-        with contextlib.suppress(Conflict):  # the run has ended; the agent still gets its answer
-            await self._runs.observe(run, call, changes, failure)
+        seen = Captured(changes, [Unjudged(failure)] if failure else [])
+        await self._runs.observe(
+            Claim(self._runs.calls.owner(call), run.id, call=call), seen, "probe"
+        )
 
-    async def _finish(
-        self, run: Run, call: Call, failure: Failure | None, unanswered: bool = False
-    ) -> None:
-        await self._runs.finish_call(
-            run,
+    def _finish(self, call: Call, failure: Failure | None, unanswered: bool = False) -> None:
+        self._runs.finish_call(
             call,
             is_error=failure is not None,
             error=failure.text if failure else None,
@@ -181,7 +180,7 @@ class ToolCalls:
         async def expire() -> None:
             await asyncio.sleep(self._limits.call_seconds)
             self._unpause(key)
-            await self._finish(run, call, _NO_INPUT)
+            self._finish(call, _NO_INPUT)
 
         self._runs.release_call(call)
         self._paused.setdefault(key, []).append(_Paused(run, call, asyncio.create_task(expire())))

@@ -10,7 +10,7 @@ from typing import Any
 import structlog
 
 from statewatch.config.settings import Limits
-from statewatch.mcp.framing import Event, Overlong
+from statewatch.mcp.framing import Overlong, StreamEvent
 from statewatch.mcp.messages import (
     CANCELLED,
     INTERNAL_ERROR,
@@ -97,7 +97,7 @@ class Channel:
         try:
             self.process.write(message)
             while isinstance(item := await pending.inbox.get(), bytes):
-                await client.event(Event.of(item))
+                await client.event(StreamEvent.of(item))
         finally:
             del self._pending[id]
         if isinstance(item, ServerFailed):

@@ -40,14 +40,14 @@ class Lines:
             del self._line[:-_KEPT]
 
 
-class Event(NamedTuple):
+class StreamEvent(NamedTuple):
     raw: bytes  # with its closing blank line
     data: bytes = b""
     id: bytes | None = None
     retry_seconds: float | None = None
 
     @classmethod
-    def of(cls, data: bytes, id: bytes | None = None) -> "Event":
+    def of(cls, data: bytes, id: bytes | None = None) -> "StreamEvent":
         lines = b"".join(b"data: %s\n" % line for line in data.splitlines())
         return cls(b"%sevent: message\n%s\n" % (b"id: %s\n" % id if id else b"", lines), data, id)
 
@@ -62,7 +62,7 @@ class Events:
         self._buffer = bytearray()
         self._after_return = False  # the last chunk may have ended in the middle of a CRLF
 
-    def feed(self, data: bytes) -> Iterator[Event]:
+    def feed(self, data: bytes) -> Iterator[StreamEvent]:
         if self._after_return:
             data = data.removeprefix(b"\n")
         self._after_return = data.endswith(b"\r")
@@ -79,7 +79,7 @@ class Events:
             raise EventTooLarge
 
 
-def _parse_event(raw: bytes) -> Event:
+def _parse_event(raw: bytes) -> StreamEvent:
     data, id, retry_seconds = [], None, None
     for line in raw.removeprefix(b"\xef\xbb\xbf").split(b"\n"):
         name, _, value = line.partition(b":")
@@ -90,4 +90,4 @@ def _parse_event(raw: bytes) -> Event:
             id = value
         elif name == b"retry" and value.isdigit():
             retry_seconds = float(value) / 1000
-    return Event(raw, b"\n".join(data), id, retry_seconds)
+    return StreamEvent(raw, b"\n".join(data), id, retry_seconds)

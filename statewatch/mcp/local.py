@@ -15,7 +15,7 @@ import structlog
 from statewatch.config.settings import Limits
 from statewatch.core.errors import BadInput
 from statewatch.mcp.channel import BACKLOG, Channel, McpSession, own_id
-from statewatch.mcp.framing import Event
+from statewatch.mcp.framing import StreamEvent
 from statewatch.mcp.messages import (
     CANCELLED,
     INVALID_REQUEST,
@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 _SESSIONS = 10_000  # the least recently used one then gets a 404, and its client starts anew
 _INITIALIZED = "notifications/initialized"
-_KEEP_ALIVE = Event(b": keep-alive\n\n")
+_KEEP_ALIVE = StreamEvent(b": keep-alive\n\n")
 _KEEP_ALIVE_SECONDS = 15
 
 
@@ -217,7 +217,7 @@ async def _stream(session: McpSession, client: Recipient) -> None:
                 continue
             if not raw:
                 return
-            await client.event(Event.of(raw))
+            await client.event(StreamEvent.of(raw))
     finally:
         if session.outlet is outlet:
             session.outlet = None

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from statewatch.core.model import Outcome
-from statewatch.mcp.framing import Event
+from statewatch.mcp.framing import StreamEvent
 from statewatch.mcp.messages import ClientMessage, Headers, Reply
 
 
@@ -30,7 +30,7 @@ class Recipient:
     async def begin(self, headers: Headers | None = None) -> None:
         """The answer will be a stream of events."""
 
-    async def event(self, event: Event) -> None:
+    async def event(self, event: StreamEvent) -> None:
         """Something before the answer: progress, a log message, a question."""
 
     async def answer(self, reply: Reply | None) -> None:

@@ -77,7 +77,7 @@ class Prober:
     def __init__(self, server: ServerSettings, classifier: Classifier) -> None:
         self._probes, self._tables, self._classifier = server.probes, tables_of(server), classifier
         # Between one call's two readings no other call may write, or it would get the blame.
-        self.turn = asyncio.Lock()
+        self.exclusive = asyncio.Lock()
 
     def probes_for(self, tool: str) -> list[Probe]:
         return [p for p in self._probes if any(fnmatchcase(tool, glob) for glob in p.tool)]

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
 import structlog
 
-from statewatch.mcp.framing import Event, Events, EventTooLarge
+from statewatch.mcp.framing import Events, EventTooLarge, StreamEvent
 from statewatch.mcp.messages import (
     ClientMessage,
     Headers,
@@ -64,7 +64,7 @@ class RemoteServer:
             return await self._read(response)
         last_id, pause = None, _RESUME_SECONDS
 
-        async def pass_on(event: Event) -> None:
+        async def pass_on(event: StreamEvent) -> None:
             nonlocal last_id, pause
             last_id, pause = event.id or last_id, event.retry_seconds or pause
             await client.event(event)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from statewatch.mcp.framing import Event
+from statewatch.mcp.framing import StreamEvent
 from statewatch.mcp.messages import Headers, Reply
 from statewatch.mcp.peers import Recipient
 
@@ -30,7 +30,7 @@ class Responder(Recipient):
             self._streaming = True
             await self._start(200, headers or _STREAM)
 
-    async def event(self, event: Event) -> None:
+    async def event(self, event: StreamEvent) -> None:
         await self.begin()
         if not self.finished:
             await self._write(event.raw, more=True)
@@ -44,7 +44,7 @@ class Responder(Recipient):
         if reply is None:
             await self._write(b"")
         elif self._streaming:
-            await self._write(Event.of(reply.body, reply.event_id).raw)
+            await self._write(StreamEvent.of(reply.body, reply.event_id).raw)
         else:
             headers = reply.headers if reply.headers is not None else _JSON if reply.body else []
             length = [] if reply.status == 204 else [(b"content-length", b"%d" % len(reply.body))]
@@ -85,10 +85,10 @@ class Resumable(Responder):
     def __init__(self, send: Send, session: object, resumptions: Resumptions) -> None:
         super().__init__(send)
         self.session, self._resumptions = session, resumptions
-        self.events: list[Event] = []  # from the first one that has an id
+        self.events: list[StreamEvent] = []  # from the first one that has an id
         self._grown = asyncio.Event()
 
-    async def event(self, event: Event) -> None:
+    async def event(self, event: StreamEvent) -> None:
         if not self.finished and (event.id or (self.events and event.data)):
             if event.id:
                 self._resumptions.streams[self.session, event.id] = self
@@ -99,7 +99,7 @@ class Resumable(Responder):
     async def answer(self, reply: Reply | None) -> None:
         if self.events and not self.finished:
             if reply:
-                self.events.append(Event.of(reply.body, reply.event_id))
+                self.events.append(StreamEvent.of(reply.body, reply.event_id))
             self._resumptions.retire(self, remember=reply is not None and reply.ours)
             self._grown.set()
         await super().answer(reply)

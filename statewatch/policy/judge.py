@@ -1,4 +1,4 @@
-"""The one judge of the gate, `policy test` and `policy backtest`."""
+"""Holding a run's calls and changes against its policies."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

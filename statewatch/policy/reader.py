@@ -38,3 +38,7 @@ class Judgement:
     approvals: list[ApprovalNeed] = field(default_factory=list)
     # At a run's end: the (policy, rule) of each rule on which this has the last word.
     final_for: Collection[tuple[str | None, str | None]] = ()
+
+    @property
+    def is_clear(self) -> bool:
+        return not (self.findings or self.errors or self.approvals)

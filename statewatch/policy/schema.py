@@ -126,7 +126,7 @@ class Require(Demands):
     at: Literal["commit", "end"] = "commit"
     """Judge each commit or call as it comes, or the net changes when the run ends."""
     lock: Sql = ""
-    """Commits for which this SQL has equal values are judged and committed in turn."""
+    """Commits for which this SQL has equal values are judged and committed one at a time."""
 
 
 class PolicySpec(_Spec):

@@ -2,74 +2,60 @@
 
 import asyncio
 import math
-import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from statewatch.core.errors import Unavailable
-from statewatch.core.model import Call, Decision, Outcome, Unjudged, now, valid_traceparent
-from statewatch.core.records import Change, Row
-from statewatch.policy.reader import Judgement, Query, Reader
-from statewatch.runs import rulings
-from statewatch.runs.context import Context, new_id
-from statewatch.runs.decisions import decide
+from statewatch.core.model import Call, Outcome, Unjudged, now, valid_traceparent
+from statewatch.runs.attribution import Attribution
+from statewatch.runs.context import Context
+from statewatch.runs.decisions import Question, decide
 from statewatch.runs.live import LiveRun
 from statewatch.runs.outcomes import outcome_of
+from statewatch.runs.ports import Captured
+from statewatch.runs.readers import RunReader
 from statewatch.runs.refusals import Refusal, refusal_of
-from statewatch.runs.turns import Turns
-
-
-class RunReader:
-    """A Reader that touches the database, and a held run's transaction, only when it is asked."""
-
-    def __init__(self, context: Context, live: LiveRun) -> None:
-        self._context, self._live = context, live
-
-    async def read(self, queries: Sequence[Query]) -> list[list[Row]]:
-        reader: Reader
-        async with self._live.reader(self._context.database) as reader:
-            return await reader.read(queries)
-
-    async def lock(self, keys: Sequence[str]) -> None:
-        """Nothing commits from here."""
 
 
 class Calls:
-    def __init__(self, context: Context, on_done: Callable[[LiveRun], None]) -> None:
-        self._context = context
-        self._on_done = on_done  # when a call has finished and no more SQL can be its
-        self._serial = context.settings.attribution == "serial" and context.new_hold is not None
-        self.turns = Turns()
-        self._by_trace: dict[str, LiveRun] = {}  # for tagged attribution
-        self._graces: dict[Call, asyncio.TimerHandle] = {}  # of unanswered calls
-        self.owners: dict[Call, LiveRun] = {}  # until a call is done
+    """A call is *finished* when it has its outcome, and *done* when no more SQL can be its."""
 
-    def run_with_trace(self, trace_id: str) -> LiveRun | None:
-        return self._by_trace.get(trace_id)
+    def __init__(
+        self, context: Context, attribution: Attribution, on_done: Callable[[LiveRun], None]
+    ) -> None:
+        self._context, self._attribution, self._on_done = context, attribution, on_done
+        # The run of each call that is not done.
+        self._owners: dict[Call, LiveRun] = {}
+        # For each call that finished unanswered, the timer that will release it.
+        self._graces: dict[Call, asyncio.TimerHandle] = {}
+
+    def owner(self, call: Call) -> LiveRun | None:
+        return self._owners.get(call)
 
     def add(self, live: LiveRun, tool: str, arguments: Any, traceparent: str | None) -> Call:
         run = live.run
         seq = len(run.calls) + 1
         call = Call(f"c-{seq}", seq, tool, arguments, traceparent=valid_traceparent(traceparent))
         run.calls.append(call)
-        live.unfinished[call] = math.inf
-        self.owners[call] = live
+        live.unfinished[call] = math.inf  # its time runs only once it is admitted
+        self._owners[call] = live
         for listener in self._context.listeners:
             listener.call_started(run, call)
         return call
 
-    async def judge(self, live: LiveRun, call: Call, *, outside: bool) -> Refusal | None:
-        allowed = live.outside_tools
-        if outside and allowed is not None and not any(fnmatchcase(call.tool, g) for g in allowed):
+    async def judge(
+        self, live: LiveRun, call: Call, *, outside: bool, vetoed: bool
+    ) -> Refusal | None:
+        if outside and not _may_act_outside(live, call.tool):
             return Refusal("This is a trial, and the tool acts outside the database.")
-        judgement = await live.judge.call(call, RunReader(self._context, live))
-        if judgement == Judgement() or call.ended_at:
+        judgement = await live.judge.call(call, RunReader(self._context.database, live))
+        if judgement.is_clear or call.ended_at:
             return None
-        decision = Decision(new_id("d"), "call", "error", call)
-        await decide(self._context, live, decision, judgement)
+        question = Question(live, "call", call, Captured(), vetoed)
+        decision = await decide(self._context, question, judgement)
         call.decision, call.findings = decision.decision, decision.findings
         self._context.decided(live.run, decision)
         if decision.kept:
@@ -78,36 +64,26 @@ class Calls:
             await self._context.store.flush()
         return refusal_of(decision, live.enforcing)
 
-    async def admit(self, live: LiveRun, call: Call, *, uses_database: bool) -> Refusal | None:
-        """From here until its release, the call's SQL is known to be the run's."""
-        if not uses_database or call.ended_at or call in live.in_flight:
-            return None
-        seconds = self._context.settings.limits.turn_seconds
-        if self._serial and not await self.turns.take(live, call, seconds):
-            reason = (
-                f"Other runs kept it waiting for more than {seconds:g} s (limits.turn_seconds)."
-            )
-            return Refusal(reason, "transient")
-        if not self._serial:
-            # SQL carries the trace id, but the span id of the tool server's own span.
-            if not call.traceparent or self.run_with_trace(call.traceparent[3:35]) not in (
-                None,
-                live,
-            ):
-                call.traceparent = f"00-{os.urandom(16).hex()}-{os.urandom(8).hex()}-01"
-            self._by_trace[call.traceparent[3:35]] = live
-        live.in_flight.append(call)
-        return None
+    async def admit(self, live: LiveRun, call: Call, *, uses_database: bool) -> None:
+        """Let the call run, once its SQL can be told from that of other runs; or refuse it."""
+        refusal = None
+        if uses_database and not call.ended_at and call not in live.in_flight:
+            refusal = await self._attribution.admit(live, call)
+        if call.ended_at:
+            refusal = Refusal("Its run has ended.")
+        if refusal:
+            self.refuse(call, refusal)
+        else:
+            live.unfinished[call] = time.monotonic()
 
-    def refuse(self, live: LiveRun, call: Call, refusal: Refusal) -> None:
+    def refuse(self, call: Call, refusal: Refusal) -> None:
         call.refusal, call.refused_as = refusal.of_call(call), refusal.outcome
         if not call.ended_at and call.decision in ("allowed", "would_block"):
             call.decision = "blocked" if refusal.outcome == "blocked" else "error"
-        self.finish(live, call, is_error=True)
+        self.finish(call, is_error=True)
 
     def finish(
         self,
-        live: LiveRun,
         call: Call,
         *,
         is_error: bool,
@@ -115,9 +91,13 @@ class Calls:
         outcome: Outcome | None = None,
         unanswered: bool = False,
     ) -> None:
+        """`unanswered` says that its tool server may still be working on it."""
+        live = self._owners.get(call)
+        if live is None:
+            return
         if call.ended_at:
             if not unanswered:  # it was cut short, and its server has answered at last
-                self.release(live, call)
+                self.release(call)
             return
         call.ended_at, call.error = now(), error
         call.is_error = is_error or call.refusal is not None
@@ -125,41 +105,36 @@ class Calls:
         call.outcome = call.refused_as or outcome or fallback
         del live.unfinished[call]
         live.last_active = time.monotonic()
-        if rulings.is_judged_at_end(live.run):  # a lone call is recorded only with its decisions
+        if live.run.is_whole_job:  # a lone call is recorded only with its decisions
             self._context.store.note_call(live.run, call)
         self._context.call_finished(live.run, call)
         if unanswered and call in live.in_flight:
-            loop, grace = asyncio.get_running_loop(), self._context.settings.limits.grace_seconds
-            self._graces[call] = loop.call_later(grace, self.release, live, call)
+            grace = self._context.settings.limits.grace_seconds
+            self._graces[call] = asyncio.get_running_loop().call_later(grace, self.release, call)
         else:
-            self.release(live, call)
+            self.release(call)
 
-    def release(self, live: LiveRun, call: Call) -> None:
+    def release(self, call: Call) -> None:
+        """No SQL is the call's from here on, unless it is admitted again."""
+        live = self._owners.get(call)
+        if live is None:
+            return
         if grace := self._graces.pop(call, None):
             grace.cancel()
-        self.turns.release(call)
-        if call in live.in_flight:
-            live.in_flight.remove(call)
-            trace_id = (call.traceparent or "")[3:35]
-            if self._by_trace.get(trace_id) is live and not live.calls_in_trace(trace_id):
-                del self._by_trace[trace_id]
-        if call.ended_at and self.owners.pop(call, None):
+        self._attribution.release(live, call)
+        if call.ended_at:
+            del self._owners[call]
             self._on_done(live)
 
-    async def observe(
-        self, live: LiveRun, call: Call, changes: Sequence[Change], failure: str | None
-    ) -> Decision:
-        """Judge what a probe saw. It has happened, so it is kept whatever the policies say."""
-        decision = Decision(new_id("d"), "probe", "error", call, changes=changes, kept=True)
-        decision.policy_digest, decision.committed = live.run.policy_digest, True
-        async with live.deciding(changes):
-            judgement = await live.judge.commit(changes, RunReader(self._context, live), call)
-            if failure:
-                judgement.errors.append(Unjudged(failure))
-            decision.findings, decision.errors = judgement.findings, judgement.errors
-            decision.needs = judgement.approvals
-            decision.decision, _ = rulings.rule(judgement, ())
-            if (changes or failure) and not live.run.ended_at:
-                live.keep(decision, judgement)
-                self._context.decided(live.run, decision)
-        return decision
+    def cut_short(self, live: LiveRun) -> None:
+        """Finish the calls of a run that is ending."""
+        error = "the run ended before this call did"
+        for call in list(live.unfinished):
+            if call in live.probing:
+                live.errors.append(Unjudged(f"the probes cannot tell what {call.id} did: {error}"))
+            self.finish(call, is_error=True, error=error, unanswered=True)
+
+
+def _may_act_outside(live: LiveRun, tool: str) -> bool:
+    allowed = live.outside_tools
+    return allowed is None or any(fnmatchcase(tool, glob) for glob in allowed)

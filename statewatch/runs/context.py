@@ -27,9 +27,11 @@ class Context:
     redaction: Redaction
     listeners: Sequence[Listener] = ()
     policies: PolicySet = field(default_factory=PolicySet)
-    new_hold: Callable[[], HeldTransaction] | None = None  # None without an application database
+    # Begins a held run's transaction. None where no SQL passes a gate.
+    new_hold: Callable[[], HeldTransaction] | None = None
 
     def enforcing(self, policies: PolicySet) -> frozenset[str]:
+        """The names of the policies that may refuse."""
         if self.settings.mode == "observe":
             return frozenset()
         return frozenset(policy.name for policy in policies.policies if policy.mode == "enforce")
@@ -62,6 +64,7 @@ class Context:
             listener.run_opened(run)
 
     def decided(self, run: Run, decision: Decision, *, recorded: bool = False) -> None:
+        """`recorded` says that the ledger has it already, from the commit that it describes."""
         run.decisions.append(decision)
         if not recorded:
             self.store.note_decision(run, decision)

@@ -1,33 +1,96 @@
 """Turning a judgement into a decision, asking for approvals on the way."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from statewatch.core import sqlstates
 from statewatch.core.errors import Unavailable
-from statewatch.core.model import Approval, Decision, Unjudged
+from statewatch.core.model import (
+    AWAITING_APPROVAL,
+    Approval,
+    ApprovalNeed,
+    Call,
+    Decision,
+    Ruling,
+    Subject,
+    Unjudged,
+)
 from statewatch.policy.reader import Judgement
 from statewatch.runs import rulings
-from statewatch.runs.context import Context
+from statewatch.runs.context import Context, new_id
 from statewatch.runs.live import LiveRun
+from statewatch.runs.ports import Captured
 
 
-async def decide(context: Context, live: LiveRun, decision: Decision, judgement: Judgement) -> None:
-    """Fill in the decision. A yes that it needed is spent."""
-    decision.policy_digest = live.run.policy_digest
-    decision.findings, decision.errors = judgement.findings, judgement.errors
-    decision.needs = judgement.approvals
-    decision.decision, decision.kept = rulings.rule(judgement, live.enforcing)
-    needs = [need for need in judgement.approvals if need.policy in live.enforcing]
+@dataclass(frozen=True, slots=True)
+class Question:
+    """What is to be decided."""
+
+    live: LiveRun
+    subject: Subject
+    call: Call | None
+    captured: Captured
+    # It does not go through, whatever the policies say. It is judged all the same.
+    vetoed: bool = False
+
+    def answered(
+        self,
+        judgement: Judgement,
+        ruling: Ruling,
+        *,
+        kept: bool,
+        committed: bool = False,
+        approvals: Sequence[Approval] = (),
+    ) -> Decision:
+        return Decision(
+            id=new_id("d"),
+            subject=self.subject,
+            decision=ruling,
+            call=self.call,
+            policy_digest=self.live.run.policy_digest,
+            findings=judgement.findings,
+            errors=judgement.errors,
+            changes=self.captured.changes,
+            statements=self.captured.statements,
+            needs=judgement.approvals,
+            approvals=approvals,
+            kept=kept,
+            committed=committed,
+        )
+
+
+async def decide(context: Context, question: Question, judgement: Judgement) -> Decision:
+    """On something that can still be refused. A yes that it needs is spent."""
+    live = question.live
+    if question.vetoed:
+        return question.answered(judgement, "blocked", kept=False)
+    approvals: Sequence[Approval] = ()
+    ruling, kept = rulings.rule(judgement, live.enforcing)
+    if kept and (needs := _binding_needs(question, judgement)):
+        attempt = question.answered(judgement, AWAITING_APPROVAL, kept=True)
+        try:
+            approvals = await context.store.claim_approvals(live.run, attempt, needs)
+        except Unavailable:
+            judgement = replace(judgement, errors=[*judgement.errors, _nobody_to_ask(needs[0])])
+        ruling, kept = rulings.rule(judgement, live.enforcing, approvals)
+    committed = kept and question.subject == "commit" and live.hold is None
+    return question.answered(judgement, ruling, kept=kept, committed=committed, approvals=approvals)
+
+
+def flag(question: Question, judgement: Judgement) -> Decision:
+    """On something that has happened, and so is kept whatever the policies say."""
+    ruling, _ = rulings.rule(judgement, enforcing=())
+    return question.answered(judgement, ruling, kept=True, committed=True)
+
+
+def _binding_needs(question: Question, judgement: Judgement) -> list[ApprovalNeed]:
+    live = question.live
     # A rehearsed change is never saved, so nobody is asked about it. A call still has effects.
-    if not (needs and decision.kept) or (live.run.rehearse and decision.subject == "commit"):
-        return
-    approvals: list[Approval] = []
-    try:
-        approvals = await context.store.claim_approvals(live.run, decision, needs)
-    except Unavailable:
-        policy, rule = needs[0].policy, needs[0].rule
-        message = f"Rule {rule} of policy {policy} needs an approval, but the ledger is away."
-        error = Unjudged(message, policy, rule, sqlstates.CONNECTION_FAILURE)
-        judgement = replace(judgement, errors=[*judgement.errors, error])
-    decision.errors, decision.approvals = judgement.errors, approvals
-    decision.decision, decision.kept = rulings.rule(judgement, live.enforcing, approvals)
+    if live.run.rehearse and question.subject == "commit":
+        return []
+    return [need for need in judgement.approvals if need.policy in live.enforcing]
+
+
+def _nobody_to_ask(need: ApprovalNeed) -> Unjudged:
+    message = f"Rule {need.rule} of policy {need.policy} needs an approval, but the ledger is away."
+    return Unjudged(message, need.policy, need.rule, sqlstates.CONNECTION_FAILURE)

@@ -1,92 +1,58 @@
 """Judging a run as a whole, and committing or rolling back one that was held."""
 
-import asyncio
-import time
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
-from statewatch.core.errors import BadInput, CommitLost, QueryFailed
-from statewatch.core.model import Run, Unjudged, now
-from statewatch.core.redaction import is_redacted
-from statewatch.policy import parse_policies
+from statewatch.core.errors import QueryFailed
+from statewatch.core.model import Decision, Run, Unjudged, now
 from statewatch.policy.reader import Judgement, Reader
 from statewatch.runs import rulings
-from statewatch.runs.commits import settle
+from statewatch.runs.commits import COMMIT_UNKNOWN
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun
-from statewatch.runs.ports import HeldTransaction, Transaction
+from statewatch.runs.ports import Evidence, Fate, HeldCommit, HeldTransaction
 
-_PATIENCE_SECONDS = 60
-_DATABASE_AWAY = ("08", "57P")  # SQLSTATEs: no connection; shutting down or starting
+_COMMIT_FAILED = Unjudged("its commit failed with the connection")
 
 
 async def judged_now(context: Context, live: LiveRun) -> Run:
-    await live.settled()
+    """A copy of an open run, with the verdict that it would get if it ended."""
+    judgement = await judge_whole(context, live)
     copy = replace(live.run)
-    try:
-        async with live.reader(context.database) as reader:
-            rulings.conclude(copy, await _judge(context, live, reader))
-    except QueryFailed as failure:
-        rulings.conclude(copy, Judgement(errors=[_lost(failure)]))
+    rulings.conclude(copy, judgement)
     return copy
+
+
+async def judge_whole(context: Context, live: LiveRun) -> Judgement:
+    """What is to be said of the run as it stands, beyond its decisions."""
+    await live.decided()
+    if not live.run.is_whole_job:
+        return Judgement(errors=list(live.errors))
+    if live.hold is None:
+        return await _judge(context, live, context.database.reader)
+    try:
+        async with live.hold.reading() as reader:
+            return await _judge(context, live, reader)
+    except QueryFailed as failure:
+        return Judgement(errors=[_lost(failure)])
 
 
 async def end(context: Context, live: LiveRun) -> None:
     """The run has its ending, and nothing new can start in it."""
-    run = live.run
-    await live.settled()
     recorded = False
     if live.hold:
+        await live.decided()
         try:
             recorded = await _end_held(context, live, live.hold)
         finally:
             await live.hold.close()
     else:
-        whole = rulings.is_judged_at_end(run)
-        at_end = await _judge(context, live, context.database.reader) if whole else Judgement()
-        rulings.conclude(run, at_end)
-        run.ended_at = now()
-    context.ended(run, recorded=recorded)
+        conclude(live.run, await judge_whole(context, live))
+    context.ended(live.run, recorded=recorded)
 
 
-async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) -> None:
-    """Judge, from the ledger, a run whose sidecar died."""
-    run.ending = "abandoned"
-    judgement = Judgement()
-    if run.per_run or run.rehearse:
-        run.committed = False
-        judgement.errors.append(Unjudged("its sidecar died, which rolled its transaction back"))
-    elif _has_hashes(run):
-        judgement.errors.append(Unjudged("its sidecar died, and the ledger has it redacted"))
-    elif rulings.is_judged_at_end(run):
-        try:
-            policies = parse_policies(policy_texts)
-            if run.request is not None and all(p.name != "request" for p in policies.policies):
-                policies = policies.with_request(run.request)
-            live = context.bring_to_life(run, policies)
-            judgement = await _judge_patiently(context, live)
-        except BadInput as error:
-            judgement.errors.append(Unjudged("its policies cannot be read", detail=str(error)))
+def conclude(run: Run, judgement: Judgement) -> None:
     rulings.conclude(run, judgement)
     run.ended_at = now()
-    context.ended(run)
-
-
-async def _judge_patiently(context: Context, live: LiveRun) -> Judgement:
-    """Nobody waits for an orphan's verdict, and what killed its sidecar may not be over."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        judgement = await _judge(context, live, context.database.reader)
-        away = any((error.sqlstate or "").startswith(_DATABASE_AWAY) for error in judgement.errors)
-        if not away or time.monotonic() > deadline:
-            return judgement
-        await asyncio.sleep(0.5)
-
-
-def _has_hashes(run: Run) -> bool:
-    values = [*run.params.values(), *(value for change in run.changes for value in change.row)]
-    return any(is_redacted(value) for value in values)
 
 
 async def _judge(context: Context, live: LiveRun, reader: Reader) -> Judgement:
@@ -105,24 +71,22 @@ async def _end_held(context: Context, live: LiveRun, hold: HeldTransaction) -> b
     run = live.run
     judgement = Judgement()
     try:
-        async with hold.stopped(final=True) as transaction:
+        async with hold.closing() as transaction:
             judgement = await _judge(context, live, transaction)
-            rulings.conclude(run, judgement)
-            run.ended_at = now()
+            conclude(run, judgement)
             if not _may_commit(live):
                 return False
-            if not any(d.kept and d.subject == "commit" for d in run.decisions):
+            if not any(map(_waits_for_the_commit, run.decisions)):
+                await transaction.commit(None)  # no row depends on it, but a NOTIFY may
                 run.committed = True
-                with suppress(CommitLost):  # no row depends on it, but a NOTIFY may be waiting
-                    await transaction.commit(b"")
                 return False
-            if await _commit_held(context, live, transaction):
+            fate = await _commit_held(context, run, transaction)
+            if fate is Fate.COMMITTED:
                 return True
-            judgement.errors += live.errors or [Unjudged("its commit failed with the connection")]
+            judgement.errors.append(COMMIT_UNKNOWN if fate is Fate.UNKNOWN else _COMMIT_FAILED)
     except QueryFailed as failure:
         judgement.errors.append(_lost(failure))
-    rulings.conclude(run, judgement)
-    run.ended_at = now()
+    conclude(run, judgement)
     return False
 
 
@@ -136,24 +100,22 @@ def _may_commit(live: LiveRun) -> bool:
     )
 
 
-async def _commit_held(context: Context, live: LiveRun, transaction: Transaction) -> bool:
-    run = live.run
-    kept = [d for d in run.decisions if d.kept and d.subject == "commit"]
+async def _commit_held(context: Context, run: Run, transaction: HeldCommit) -> Fate:
+    """The evidence describes the run as it will be, and the run becomes that once it is so."""
+    waiting = list(filter(_waits_for_the_commit, run.decisions))
+    entries = context.store.evidence(replace(run, committed=True), waiting, ended=True)
+    fate = await transaction.commit(Evidence(entries, run.id, waiting[-1].id))
+    if fate is Fate.COMMITTED:
+        run.committed = True
+        run.decisions = [
+            replace(decision, committed=True) if _waits_for_the_commit(decision) else decision
+            for decision in run.decisions
+        ]
+    return fate
 
-    def mark(committed: bool) -> None:
-        run.committed = committed
-        for decision in kept:
-            decision.committed = committed
 
-    mark(True)
-    committed = False
-    try:
-        committed = await transaction.commit(context.store.evidence(run, kept, ended=True))
-    except CommitLost as lost:
-        committed = bool(await settle(context, live, lost, kept[-1]))
-    finally:
-        mark(committed)
-    return committed
+def _waits_for_the_commit(decision: Decision) -> bool:
+    return decision.kept and decision.subject == "commit"
 
 
 def _lost(failure: QueryFailed) -> Unjudged:

@@ -1,6 +1,7 @@
-"""The state of a run while it is open."""
+"""The state of a run from its opening to its verdict."""
 
 import asyncio
+import enum
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -8,10 +9,18 @@ from contextlib import asynccontextmanager
 from statewatch.core.model import Call, Decision, Run, Unjudged
 from statewatch.core.records import Change
 from statewatch.policy import Judge, PolicySet
-from statewatch.policy.reader import Judgement, Reader
-from statewatch.runs.ports import Database, HeldTransaction
+from statewatch.policy.reader import Judgement
+from statewatch.runs.ports import HeldTransaction
 
 _MOST_SQLSTATES = 32
+
+
+class Phase(enum.IntEnum):
+    """A run goes through these in order."""
+
+    OPEN = enum.auto()  # it takes calls and commits
+    ENDING = enum.auto()  # it has its ending; commits under way are finished, then it is judged
+    ENDED = enum.auto()  # this sidecar is done with it
 
 
 class LiveRun:
@@ -21,23 +30,39 @@ class LiveRun:
         self.run = run
         self.policies = policies
         self.judge = judge
-        self.enforcing = enforcing  # names of the policies that may refuse
-        self.hold: HeldTransaction | None = None  # of a `per_run` run or a rehearsal
-        self.outside_tools: Sequence[str] | None = None  # set for the attempts of a trial
-        self.unfinished: dict[Call, float] = {}  # with the time from which each has been running
-        self.in_flight: list[Call] = []  # calls whose SQL may arrive, unanswered ones included
-        self.probing: set[Call] = set()  # calls whose effects a probe has yet to read
+        # The names of the policies that may refuse.
+        self.enforcing = enforcing
+        self.phase = Phase.OPEN
+        # Once it is past OPEN: the work that gives it its verdict.
+        self.conclusion: asyncio.Task[Run] | None = None
+        # The one transaction of a `per_run` run or a rehearsal.
+        self.hold: HeldTransaction | None = None
+        # For the attempts of a trial: globs of the tools that may act outside the database.
+        self.outside_tools: Sequence[str] | None = None
+        # Calls without an outcome, each with the time from which it has been running.
+        self.unfinished: dict[Call, float] = {}
+        # Calls whose SQL may arrive. One that was cancelled or timed out stays for a while.
+        self.in_flight: list[Call] = []
+        # Calls whose effects a probe has yet to read.
+        self.probing: set[Call] = set()
         self.last_active = time.monotonic()
-        self.kept_changes = 0  # before netting
-        self.errors: list[Unjudged] = []  # that no kept decision carries
-        self.ending: asyncio.Task[Run] | None = None  # once set, nothing new starts
+        # How many changes it has kept, before netting.
+        self.kept_changes = 0
+        # What bears on its verdict, and is in no decision that it has kept.
+        self.errors: list[Unjudged] = []
+        # The changes of each commit that is being decided, by an event that is set when it is.
         self._deciding: dict[asyncio.Event, Sequence[Change]] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return self.phase is Phase.OPEN
 
     @property
     def busy(self) -> bool:
         return bool(self.unfinished or self.in_flight or self._deciding)
 
     def keep(self, decision: Decision, judgement: Judgement) -> None:
+        """Count the decision's changes among the run's."""
         self.judge.keep(decision.changes, judgement)
         self.run.changes.add(decision.changes)
         self.kept_changes += len(decision.changes)
@@ -46,18 +71,11 @@ class LiveRun:
         for call in self.in_flight:
             call.sqlstates[:] = [*call.sqlstates[-_MOST_SQLSTATES:], sqlstate]
 
-    def calls_in_trace(self, trace_id: str | None) -> list[Call]:
-        return [call for call in self.in_flight if (call.traceparent or "")[3:35] == trace_id]
-
-    def calls_with(self, trace_id: str | None) -> list[Call]:
-        """The calls that a statement with this tag can belong to, latest last."""
-        return self.calls_in_trace(trace_id) or list(self.in_flight or self.unfinished)
-
     @asynccontextmanager
     async def deciding(self, changes: Sequence[Change]) -> AsyncIterator[None]:
         """Wait for the run's earlier commits on which the judgement of `changes` depends."""
         earlier = [
-            done for done, theirs in self._deciding.items() if self._follows(changes, theirs)
+            done for done, theirs in self._deciding.items() if self._depends(changes, theirs)
         ]
         done = asyncio.Event()
         self._deciding[done] = changes
@@ -70,20 +88,13 @@ class LiveRun:
             done.set()
             self.last_active = time.monotonic()
 
-    async def settled(self) -> None:
+    async def decided(self) -> None:
+        """Wait for the commits that are under way."""
         for event in list(self._deciding):
             await event.wait()
 
-    @asynccontextmanager
-    async def reader(self, database: Database) -> AsyncIterator[Reader]:
-        """A view of the tables with this run's changes in them."""
-        if self.hold is None:
-            yield database.reader
-        else:
-            async with self.hold.stopped() as transaction:
-                yield transaction
-
-    def _follows(self, mine: Sequence[Change], theirs: Sequence[Change]) -> bool:
+    def _depends(self, mine: Sequence[Change], theirs: Sequence[Change]) -> bool:
         if self.judge.orders_commits:
             return True
-        return not {c.identity for c in mine}.isdisjoint(c.identity for c in theirs)
+        records = {change.identity for change in mine}
+        return not records.isdisjoint(change.identity for change in theirs)

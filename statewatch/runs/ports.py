@@ -1,14 +1,16 @@
-"""What a run's life needs of the world around it. `sidecar.py` supplies each."""
+"""What a run's life needs of the world around it. `sidecar.py` supplies each, and
+`runs/memory.py` stands in where nothing is to be recorded."""
 
-from collections.abc import Sequence
+import enum
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run, Unjudged
 from statewatch.core.records import Catalog, Change
 from statewatch.policy import PolicySet
-from statewatch.policy.reader import Query, Reader
+from statewatch.policy.reader import Judgement, Reader
 
 
 class Store(Protocol):
@@ -16,7 +18,7 @@ class Store(Protocol):
 
     The `note_*` methods never wait or fail: they snapshot their arguments and queue the entry,
     which is written in order within moments, and kept and retried while the ledger is away.
-    Runs of origin `call` and `transaction` are never opened: their earliest entry creates them.
+    A lone call or write is never opened: its earliest entry creates its run.
     """
 
     async def open_run(self, run: Run) -> None:
@@ -86,7 +88,7 @@ class Listener:
 
 @dataclass(slots=True)
 class Captured:
-    """What a transaction did."""
+    """What a transaction did, or what a probe saw."""
 
     changes: Sequence[Change] = ()
     blind_spots: Sequence[Unjudged] = ()  # writes that are not among `changes`
@@ -94,30 +96,66 @@ class Captured:
     started: float = 0.0  # when the gate began to work on its commit, by `time.perf_counter`
 
 
-class Transaction(Reader, Protocol):
+class Evidence(NamedTuple):
+    """Ledger entries that commit with the changes which they describe."""
+
+    entries: bytes
+    # By these the entries are found again, if the answer to the commit is lost.
+    run_id: str
+    decision_id: str
+
+
+class Fate(enum.Enum):
+    """What came of an attempt to commit."""
+
+    COMMITTED = enum.auto()
+    FAILED = enum.auto()  # nothing was saved
+    UNKNOWN = enum.auto()  # the answer was lost, and PostgreSQL stayed away
+    LOOK_AGAIN = enum.auto()  # the judgement rested on a wrong guess; the commit still waits
+
+
+Judging = Callable[[Reader], Awaitable[Judgement]]
+
+
+class PendingCommit(Protocol):
     """An application's transaction, stopped at its commit with its changes taken."""
 
-    async def commit(self, evidence: bytes, provided: Sequence[Query] = ()) -> bool:
-        """Write the evidence and commit, in one round trip.
+    @property
+    def captured(self) -> Captured: ...
 
-        If one of `provided` fails or returns a row, nothing is written, the transaction stays
-        open, and the answer is False. Raises QueryFailed if the commit is known to have failed,
-        and CommitLost if nobody knows.
+    @property
+    def in_held_run(self) -> bool:
+        """Whether it is a part of a held run's transaction, so that it saves nothing yet."""
+
+    async def judged(self, judging: Judging, policy_digest: str) -> Judgement:
+        """Let the judge read inside the transaction.
+
+        A judgement that has no objection may rest on a guess, which `commit` then checks. Whether
+        guessing pays depends on the policies, which `policy_digest` stands for.
         """
+
+    async def commit(self, evidence: Evidence | None) -> Fate: ...
+
+
+class HeldCommit(Reader, Protocol):
+    """A held run's transaction at the run's end, when nothing more can be done in it."""
+
+    async def commit(self, evidence: Evidence | None) -> Fate:
+        """Raises QueryFailed if PostgreSQL refuses."""
 
 
 class HeldTransaction(Protocol):
-    """The one transaction of a `per_run` run."""
+    """The one transaction of a `per_run` run or a rehearsal."""
 
     @property
     def is_lost(self) -> bool:
         """Whether it has been rolled back for good."""
 
-    def stopped(self, *, final: bool = False) -> AbstractAsyncContextManager[Transaction]:
-        """Wait until no tool server is using it. Raises QueryFailed if it is lost.
+    def reading(self) -> AbstractAsyncContextManager[Reader]:
+        """Wait until no tool server is using it. Raises QueryFailed if it is lost."""
 
-        With `final`, what a tool server has left uncommitted is rolled back, and it may commit.
-        """
+    def closing(self) -> AbstractAsyncContextManager[HeldCommit]:
+        """As `reading`, but what a tool server has left uncommitted is rolled back first."""
 
     async def close(self) -> None:
         """Roll back whatever is not committed and give up the backend."""
@@ -135,6 +173,3 @@ class Database(Protocol):
 
     async def refresh(self) -> None:
         """Catch up with migrations, cheaply when there were none."""
-
-    async def transaction_committed(self, xid: str) -> bool | None:
-        """Wait for a transaction's fate; None if PostgreSQL stays out of reach."""

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from statewatch.core import sqlstates
-from statewatch.core.model import Call, Decision, Outcome
+from statewatch.core.model import AWAITING_APPROVAL, Call, Decision, Outcome
 from statewatch.runs.outcomes import is_transient
 from statewatch.runs.rulings import binding_errors, binding_findings
 
@@ -18,7 +18,9 @@ _MOST_REASONS = 5
 
 _ADVICE: dict[Outcome, str] = {
     "blocked": "Retrying the same thing will not help: change what you do, or hand over.",
-    "held": "A retry with exactly the same arguments can succeed once a person has approved it.",
+    AWAITING_APPROVAL: (
+        "A retry with exactly the same arguments can succeed once a person has approved it."
+    ),
     "transient": "The cause is temporary, so a retry can help.",
 }
 
@@ -79,9 +81,11 @@ def refusal_of(decision: Decision, enforcing: Collection[str]) -> Refusal:
             for a in denied
         ]
         return Refusal(_listed(reasons), rule=denied[0].rule)
+    if decision.decision != AWAITING_APPROVAL:
+        return Refusal("It was vetoed.")
     waiting = [a for a in decision.approvals if a.state != "approved"] or decision.approvals
     reasons = [f"Rule {a.rule} of policy {a.policy}: held for approval {a.id}" for a in waiting]
-    return Refusal(_listed(reasons), "held", rule=waiting[0].rule)
+    return Refusal(_listed(reasons), AWAITING_APPROVAL, rule=waiting[0].rule)
 
 
 def _listed(reasons: list[str]) -> str:

@@ -2,7 +2,16 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from statewatch.core.model import Approval, Finding, Ruling, Run, Unjudged, Verdict
+from statewatch.core.model import (
+    AWAITING_APPROVAL,
+    Approval,
+    Decision,
+    Finding,
+    Ruling,
+    Run,
+    Unjudged,
+    Verdict,
+)
 from statewatch.policy.reader import Judgement
 
 
@@ -11,7 +20,10 @@ def binding_findings(findings: Iterable[Finding], enforcing: Collection[str]) ->
 
 
 def binding_errors(errors: Iterable[Unjudged], enforcing: Collection[str]) -> list[Unjudged]:
-    return [e for e in errors if e.policy in enforcing or (e.policy is None and enforcing)]
+    """An error that names no policy concerns all of them."""
+    if not enforcing:
+        return []
+    return [error for error in errors if error.policy is None or error.policy in enforcing]
 
 
 def rule(
@@ -28,31 +40,29 @@ def rule(
     if any(approval.state == "denied" for approval in approvals):
         return "blocked", False
     if any(approval.state != "used" for approval in approvals):
-        return "held", False
+        return AWAITING_APPROVAL, False
     if judgement.findings or len(judgement.approvals) > len(approvals):
         return "would_block", True
     return "error" if judgement.errors else "allowed", True
 
 
-def conclude(run: Run, at_end: Judgement) -> None:
-    """Set the run's findings and verdict from what it kept and from the judgement at its end."""
+def conclude(run: Run, at_end: Judgement, *last: Decision) -> None:
+    """Set the run's findings and verdict from what it kept and from the judgement at its end.
+
+    `last` are decisions that are not yet among the run's.
+    """
     findings: list[Finding] = []
     errors: list[Unjudged] = []
-    for decision in run.decisions:
+    for decision in [*run.decisions, *last]:
         if decision.kept:
             # At a commit the closed world is provisional: a stray write may yet be undone, and a
             # param may yet be given. The judgement at the end has the last word.
-            final = decision.subject == "call" or not is_judged_at_end(run)
+            final = decision.subject == "call" or not run.is_whole_job
             findings += [f for f in decision.findings if final or f.kind != "extra"]
             errors += [e for e in decision.errors if (e.policy, e.rule) not in at_end.final_for]
     run.findings = [*findings, *at_end.findings]
     run.errors = list(dict.fromkeys([*errors, *at_end.errors]))
     run.verdict = _verdict(run)
-
-
-def is_judged_at_end(run: Run) -> bool:
-    """A lone call or write is only part of a job, so nothing can be missing from it."""
-    return run.origin in ("api", "implicit")
 
 
 def _verdict(run: Run) -> Verdict:

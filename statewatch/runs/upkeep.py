@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from statewatch.core.errors import Unavailable
-from statewatch.runs.endings import end_orphan
+from statewatch.runs.orphans import end_orphan
 from statewatch.runs.service import Runs
 
 
@@ -13,12 +13,12 @@ async def end_quiet_runs(runs: Runs) -> None:
     limits = runs.context.settings.limits
     # The MCP relay times its own calls; this is for those that a caller of the API never finishes.
     longest = limits.call_seconds + 1
-    for live in list(runs.open_runs.values()):
+    for live in runs.registry.all():
         for call, admitted in list(live.unfinished.items()):
             if time.monotonic() - admitted > longest:
                 error = f"not finished within {limits.call_seconds:g} s (limits.call_seconds)"
                 runs.calls.finish(
-                    live, call, is_error=True, error=error, outcome="transient", unanswered=True
+                    call, is_error=True, error=error, outcome="transient", unanswered=True
                 )
         if not live.busy and time.monotonic() - live.last_active > limits.idle_seconds:
             runs.end(live, "abandoned" if live.run.origin == "api" else "idle")
@@ -36,9 +36,9 @@ async def drain(runs: Runs) -> None:
     deadline = time.monotonic() + runs.context.settings.limits.drain_seconds
     while runs.active_calls() and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
-    for live in list(runs.open_runs.values()):
+    for live in runs.registry.all():
         # Nobody finishes an implicit run, and a rollout must not hide its silent failure.
         quiet = live.run.origin == "implicit" and not live.unfinished
         runs.end(live, "idle" if quiet else "abandoned")
-    endings = [live.ending for live in runs.open_runs.values() if live.ending]
+    endings = [live.conclusion for live in runs.registry.all() if live.conclusion]
     await asyncio.gather(*endings, return_exceptions=True)

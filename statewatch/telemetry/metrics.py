@@ -14,7 +14,17 @@ from prometheus_client import (
 from prometheus_client.exposition import choose_encoder
 
 from statewatch.config.settings import Settings
-from statewatch.core.model import UNATTRIBUTED, Call, Decision, Ending, Kind, Ruling, Run, Verdict
+from statewatch.core.model import (
+    AWAITING_APPROVAL,
+    UNATTRIBUTED,
+    Call,
+    Decision,
+    Ending,
+    Kind,
+    Ruling,
+    Run,
+    Verdict,
+)
 from statewatch.core.tracing import is_sampled
 from statewatch.policy import PolicySet
 from statewatch.runs.ports import Listener
@@ -25,7 +35,7 @@ NO_MODEL = "unknown"
 EVERY_POLICY, NO_RULE = "all", "unjudged"
 
 _TRUTH = ("false", "true")
-_BLOCKS = ("blocked", "would_block", "held")
+_BLOCKS = ("blocked", "would_block", AWAITING_APPROVAL)
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
 _GAUGES = {
     "statewatch_open_runs": "Runs that have not ended.",
@@ -169,7 +179,7 @@ class Metrics(Listener):
             if approval.state == "denied":
                 yield approval.policy, approval.rule, "blocked"
             elif approval.state not in ("approved", "used"):
-                yield approval.policy, approval.rule, "held"
+                yield approval.policy, approval.rule, AWAITING_APPROVAL
 
     def _declare(self, workflow: str) -> None:
         self._workflow.declare([workflow])

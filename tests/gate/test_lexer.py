@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from statewatch.database.transaction import Step
 from statewatch.gate import wire
 from statewatch.gate.backend import EXTENDED, SYNC, Backend
-from statewatch.gate.statements import Kind, analyse
+from statewatch.gate.statements import Nature, analyse
+from statewatch.gate.steps import Step
 
 
 def kinds(sql, standard=True):
@@ -68,7 +68,7 @@ def test_no_quoted_text_ends_a_statement(text):
 def test_statements_cover_a_prefix_of_any_input(sql):
     statements = analyse(sql, True, "UTF8")
     assert sql.startswith(b"".join(statement.text for statement in statements))
-    assert all(isinstance(statement.traits.kind, Kind) for statement in statements)
+    assert all(isinstance(statement.traits.kind, Nature) for statement in statements)
 
 
 def chunks(data, cuts):

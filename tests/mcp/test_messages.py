@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from statewatch.mcp.framing import Event, Events, EventTooLarge, Lines, Overlong
+from statewatch.mcp.framing import Events, EventTooLarge, Lines, Overlong, StreamEvent
 from statewatch.mcp.messages import (
     Malformed,
     encode,
@@ -101,7 +101,7 @@ def test_events_do_not_depend_on_how_the_bytes_arrive(size, end):
 
 
 def test_an_event_may_be_as_large_as_the_limit():
-    assert fed(Events(5000), Event.of(b"x" * 5000).raw, 100)[0].data == b"x" * 5000
-    for stream in (Event.of(b"x" * 5001).raw, b"data: " + b"x" * 9000):
+    assert fed(Events(5000), StreamEvent.of(b"x" * 5000).raw, 100)[0].data == b"x" * 5000
+    for stream in (StreamEvent.of(b"x" * 5001).raw, b"data: " + b"x" * 9000):
         with pytest.raises(EventTooLarge):
             fed(Events(5000), stream, 100)

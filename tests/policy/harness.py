@@ -1,13 +1,17 @@
-"""Drives the judge as the gate does, in a transaction that is rolled back."""
+"""Drives the engine as the gate does, in a transaction that is rolled back."""
 
 import textwrap
 
-from statewatch.core.model import Call, Decision, Run
-from statewatch.core.redaction import Redaction
 from statewatch.database.catalog import read_catalog
 from statewatch.database.reader import ConnectionReader
 from statewatch.database.scratch import ScratchCapture
-from statewatch.policy import Judge, parse_policies
+from statewatch.policy import parse_policies
+from statewatch.policy.reader import Judgement
+from statewatch.runs import endings
+from statewatch.runs.attribution import Claim
+from statewatch.runs.memory import FixedDatabase, PlayedCommit, engine_in_memory
+from statewatch.runs.ports import Captured
+from statewatch.runs.service import RunRequest
 
 SCHEMA = """
 create schema billing;
@@ -77,47 +81,53 @@ class Desk:
         self.reset()
         texts = [textwrap.dedent(text) for text in policies]
         found = parse_policies([t if "\nname:" in f"\n{t}" else f"name: p\n{t}" for t in texts])
-        if request is not None:
-            found = found.with_request(request)
-        return Attempt(self, found, params, redaction or Redaction(), seconds)
+        return Attempt(
+            self, found, RunRequest("w", "r-1", params, request=request), redaction, seconds
+        )
 
 
 class Attempt:
-    def __init__(self, desk, policies, params, redaction, seconds):
+    """One run. Each step gives what the judge said of it, and the run can go on after `end`."""
+
+    def __init__(self, desk, policies, request, redaction, seconds):
         self.desk = desk
-        self.run = Run("r-1", "agent", "w", params=params)
-        self.judge = Judge(policies, self.run, lambda: desk.catalog, redaction)
         self.reader = RecordingReader(ConnectionReader(desk.connection, SCHEMAS, seconds))
+        database = FixedDatabase(desk.catalog, self.reader)
+        self._runs = engine_in_memory(policies, database, workflow="w", redaction=redaction)
+        self.run = desk.wait(self._runs.open(request))
+        self._live = self._runs.registry.get(self.run.id)
+        self.judge = self._live.judge
 
     def call(self, tool, is_error=False, **arguments):
-        seq = len(self.run.calls) + 1
-        self.run.calls.append(call := Call(f"c-{seq}", seq, tool, arguments))
-        judgement = self.desk.wait(self.judge.call(call, self.reader))
-        call.is_error = is_error
+        judgement = self._decided(self._runs.start_call(self.run, tool, arguments))
+        self._runs.finish_call(self.run.calls[-1], is_error=is_error)
         return judgement
 
     def commit(self, statement, keep=True):
         self.desk.sql(f"savepoint tried; {statement}")
-        judgement = self.observe(self.desk.wait(self.desk.capture.take()), keep)
-        self.desk.sql("release tried" if keep else "rollback to tried")
+        pending = PlayedCommit(Captured(self.desk.wait(self.desk.capture.take())), self.reader)
+        judgement = self._decided(self._runs.propose(self._claim(), pending, vetoed=not keep))
+        self.desk.sql("release tried" if self.run.decisions[-1].kept else "rollback to tried")
         return judgement
 
-    def observe(self, changes, keep=True):
-        run = self.run
-        call = run.calls[-1] if run.calls else None
-        judgement = self.desk.wait(self.judge.commit(changes, self.reader, call))
-        decision = Decision(str(len(run.decisions)), "commit", "allowed", call, kept=keep)
-        decision.changes = changes
-        run.decisions.append(decision)
-        if keep:
-            self.judge.keep(changes, judgement)
-            run.changes.add(changes)
-        return judgement
+    def observe(self, changes):
+        return self._decided(self._runs.observe(self._claim(), Captured(changes), "probe"))
 
     def end(self, *statements):
         for statement in statements:
             self.commit(statement)
-        return self.desk.wait(self.judge.end(self.reader))
+        return self.desk.wait(endings.judge_whole(self._runs.context, self._live))
+
+    def _claim(self):
+        return Claim(self._live, call=self.run.calls[-1] if self.run.calls else None)
+
+    def _decided(self, step):
+        earlier = len(self.run.decisions)
+        self.desk.wait(step)
+        if len(self.run.decisions) == earlier:
+            return Judgement()
+        decision = self.run.decisions[-1]
+        return Judgement(list(decision.findings), list(decision.errors), list(decision.needs))
 
 
 def kinds(judgement):

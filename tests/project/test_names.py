@@ -9,14 +9,6 @@ PACKAGE = Path(__file__).parents[2] / "statewatch"
 # Programs import these from the client, where they are the caller's view of the core's types.
 RELEASED = {"client.py": {"Call", "Document", "Ending", "ErrorClass", "Run"}}
 
-NOT_YET_RENAMED = {
-    "authoring/backtest.py": {"Name"},
-    "authoring/workbench.py": {"Connection"},
-    "database/transaction.py": {"Ending", "Step"},
-    "gate/client.py": {"Client"},
-    "gate/statements.py": {"Kind", "Statement"},
-}
-
 
 def type_names(source):
     """Classes, and aliases: the names in CamelCase that a module assigns."""
@@ -39,7 +31,7 @@ def test_no_type_name_is_defined_twice():
     places = defaultdict(list)
     for path in sorted(PACKAGE.rglob("*.py")):
         file = path.relative_to(PACKAGE).as_posix()
-        excused = RELEASED.get(file, set()) | NOT_YET_RENAMED.get(file, set())
+        excused = RELEASED.get(file, set())
         for name in type_names(path.read_text()) - excused:
             places[name].append(file)
     assert "Run" in places

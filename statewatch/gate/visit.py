@@ -1,4 +1,4 @@
-"""A client's transaction as a savepoint of a held run, under the client's own settings."""
+"""A visit: a client's transaction as a savepoint of a held run, under the client's settings."""
 
 import re
 import secrets
@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from statewatch.core.errors import QueryFailed
-from statewatch.database.transaction import BYTEA, Ending, Step, cells
 from statewatch.gate.backend import Backend
-from statewatch.gate.steps import RawStep
+from statewatch.gate.judged import CommitSteps
+from statewatch.gate.steps import BYTEA, RawStep, Step, cells
 
 # The application's own settings, such as app.tenant, are not in pg_settings.
 _CUSTOM_NAME = re.compile(rb"[A-Za-z_]\w{0,62}\.[A-Za-z_][\w.]{0,62}")
@@ -29,20 +29,20 @@ _APPLY = """
 select pg_catalog.set_config(key, value, false)
 from pg_catalog.json_each_text(pg_catalog.convert_from($1, 'UTF8')::pg_catalog.json)
 """
-_END_TURN = Step("select statewatch.end_turn()")
+_END_VISIT = Step("select statewatch.end_turn()")
 OWN_SETTINGS = (Step("reset all"), Step("set role none"))  # undoes what a client has set
 READ_ONLY = Step("set local transaction_read_only = on")
 
 
-class TurnSteps:
-    """The statements of one client's turns."""
+class VisitSteps:
+    """The statements of one client's visits."""
 
     def __init__(self, own: Backend, startup_settings: Iterable[str]) -> None:
         self._own = own
         self._custom = {name.encode() for name in startup_settings if "." in name}
         self._settings: Sequence[bytes | None] | None = None
         self._read_at = -1  # the own backend's `flushes` when they were read
-        self.commit = Ending((), real=False)
+        self.commit = CommitSteps((), real=False)
         self.rollback: Sequence[Step] = ()
 
     def note(self, setting: RawStep) -> None:
@@ -51,28 +51,26 @@ class TurnSteps:
             self._custom.update(_CUSTOM_NAME.findall(text))
 
     async def begin(self, read_only: bool | None) -> list[Step]:
-        """The own backend must be idle. What the last turn set, even with SET LOCAL, is reset."""
+        """The own backend must be idle. What the last visit set, even with SET LOCAL, is reset."""
         if self._settings is None or self._read_at != self._own.flushes:
             names = b",".join([*self._custom, b"role"])
             [[row]] = await self._own.run([Step(_READ, (BYTEA,), [names])])
             self._settings = cells(row)
             self._read_at = self._own.flushes
         settings, by_default = self._settings
-        # A client that knew the name could keep a savepoint of its own, and undo a kept turn.
+        # A client that knew the name could keep a savepoint of its own, and undo a kept visit.
         savepoint = f"statewatch_{secrets.token_hex(8)}"
         release = Step(f"release {savepoint}")
-        self.commit = Ending([_END_TURN, Step("reset all"), release], real=False)
+        self.commit = CommitSteps([_END_VISIT, Step("reset all"), release], real=False)
         self.rollback = [Step(f"rollback to {savepoint}"), release]
         steps = [Step(f"savepoint {savepoint}"), *OWN_SETTINGS]
         steps.append(Step(_APPLY, (BYTEA,), [settings]))
-        return (
-            [*steps, READ_ONLY]
-            if read_only or (read_only is None and by_default == b"on")
-            else steps
-        )
+        if read_only is None:
+            read_only = by_default == b"on"
+        return [*steps, READ_ONLY] if read_only else steps
 
     async def keep_settings(self, history: Sequence[RawStep]) -> None:
-        """Repeat a committed turn's SET and LISTEN on the own backend, where they last."""
+        """Repeat a committed visit's SET and LISTEN on the own backend, where they last."""
         with suppress(QueryFailed):
             await self._own.run([Step("begin read only"), *history, Step("commit")])
             return

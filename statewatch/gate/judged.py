@@ -4,69 +4,42 @@ import time
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import orjson
 
 from statewatch.config.settings import Limits
 from statewatch.core import sqlstates
-from statewatch.core.errors import CommitLost, QueryFailed
+from statewatch.core.errors import QueryFailed
 from statewatch.core.model import Unjudged
 from statewatch.core.records import Change, Row
 from statewatch.database.application import ApplicationDatabase
 from statewatch.database.images import fewest_records, images_from
 from statewatch.database.reader import PIN_SETTINGS, time_limit
+from statewatch.gate.backend import Backend
+from statewatch.gate.steps import BOOL, BYTEA, CUT_OFF, TEXT, Rows, Step, cells
 from statewatch.policy.reader import Query
 from statewatch.runs.commits import too_many_records
 from statewatch.runs.ports import Captured
 
-BOOL, BYTEA, TEXT = 16, 17, 25
 _CELL = 11  # where the value begins in a DataRow of one column
-CUT_OFF = b""  # stands for the rows past a step's `most_bytes`
 _LOCK_SLOTS = 1 << 20
 _HIDES_COMMITS = "repeatable read"
 
 
-class Step(NamedTuple):
-    """One of the gate's own statements. Parameters and results are in binary format."""
+class CommitLost(Exception):
+    """The connection broke while a COMMIT was under way, so it may have taken place."""
 
-    sql: str
-    types: tuple[int, ...] = ()
-    params: Sequence[bytes | None] = ()
-    # It may stay prepared. Only for what follows `take`, which shows that nothing was replaced.
-    kept: bool = False
-    clients: bool = False  # it runs the application's code: errors and notices are the client's
-    most_bytes: int = 1 << 30  # of memory for its rows
+    def __init__(self, xid: str) -> None:
+        super().__init__(f"the answer to the commit of transaction {xid} was lost")
+        self.xid = xid
 
 
-Rows = list[bytes]  # DataRow messages, which `cells` takes apart
-
-
-def cells(row: bytes, start: int = 5) -> list[bytes | None]:
-    """A count, then each value with its length, as in a DataRow or a Bind."""
-    found: list[bytes | None] = []
-    position = start + 2
-    for _ in range(int.from_bytes(row[start:position])):
-        size = int.from_bytes(row[position : position + 4], signed=True)
-        position += 4
-        found.append(None if size < 0 else row[position : position + size])
-        position += max(size, 0)
-    return found
-
-
-class Link(Protocol):
-    async def run(self, steps: Sequence[Step]) -> list[Rows]:
-        """One round trip. Raises QueryFailed, or ConnectionError."""
-
-    def check_kept(self, count: int) -> None:
-        """Told how many of the kept statements the server still has."""
-
-
-class Ending(NamedTuple):
+class CommitSteps(NamedTuple):
     """How a transaction commits."""
 
     steps: Sequence[Step]
-    real: bool = True  # false for a savepoint of a held run
+    real: bool = True  # false for a visit to a held run, which only releases a savepoint
 
 
 _TAKE = "select statewatch.take($1, $2, $3)"
@@ -83,11 +56,19 @@ def _stopping_at_rows(sql: str) -> str:
 
 
 class GatedTransaction:
+    """Also the judge's `Reader`, so that rules see the transaction's new rows."""
+
     def __init__(
-        self, link: Link, database: ApplicationDatabase, secret: bytes, limits: Limits, end: Ending
+        self,
+        backend: Backend,
+        database: ApplicationDatabase,
+        secret: bytes,
+        limits: Limits,
+        end: CommitSteps,
     ) -> None:
-        self._link, self._database, self._secret = link, database, secret
+        self._backend, self._database, self._secret = backend, database, secret
         self._limits, self._end = limits, end
+        # What `statewatch.take` said of the transaction, besides its rows.
         self._taken: dict[str, Any] = {}
         self._deadline = time.monotonic() + limits.judge_seconds
         self.flushed = False  # whether it had deferred triggers
@@ -100,12 +81,16 @@ class GatedTransaction:
     def xid(self) -> str | None:
         return self._taken.get("xid")
 
+    @property
+    def is_visit(self) -> bool:
+        return not self._end.real
+
     async def take(self, *, flush: bool) -> Rows:
         """Take the row images, which lets the transaction commit. Pass the answer to `captured`."""
         flags = [b"\1" if flag else b"\0" for flag in (flush, not self._end.real)]
         most = self._limits.commit_bytes
         take = Step(_TAKE, (BYTEA, BOOL, BOOL), [self._secret, *flags], most_bytes=most)
-        answer = (await self._link.run([_FLUSH, take] if flush else [take]))[-1]
+        answer = (await self._backend.run([_FLUSH, take] if flush else [take]))[-1]
         self.flushed = flush
         return await self.take(flush=True) if answer and answer[0][_CELL:] == b"flush" else answer
 
@@ -115,7 +100,7 @@ class GatedTransaction:
             return Captured()
         started = time.perf_counter()
         head = self._taken = orjson.loads(answer[0][_CELL:])
-        self._link.check_kept(head["prepared"])
+        self._backend.steps.check_kept(head["prepared"])
         blind_spots = [
             Unjudged(
                 f"it wrote to {table}, which has no capture. {await self._database.remedy(table)}"
@@ -173,9 +158,15 @@ class GatedTransaction:
         current = Step("select pg_catalog.current_setting('statement_timeout')")
         timed = Step(limit, (TEXT,), [self._time_left()])
         results = await self._run_checks([_SAVE, current, timed, lock], 1)
-        await self._link.run([Step(limit, (TEXT,), cells(results[1][0]))])
+        await self._backend.run([Step(limit, (TEXT,), cells(results[1][0]))])
 
     async def commit(self, evidence: bytes, provided: Sequence[Query] = ()) -> bool:
+        """Write the evidence and commit, in one round trip.
+
+        If one of `provided` fails or returns a row, nothing is written, the transaction stays
+        open, and the answer is False. Raises QueryFailed if the commit is known to have failed,
+        and CommitLost if nobody knows.
+        """
         steps: list[Step] = []
         if provided:
             try:
@@ -187,11 +178,11 @@ class GatedTransaction:
             record = "select statewatch.record($1, $2)"
             steps.append(Step(record, (BYTEA, BYTEA), [self._secret, evidence], kept=True))
         try:
-            await self._link.run([*steps, *self._end.steps])
+            await self._backend.run([*steps, *self._end.steps])
         except QueryFailed as failure:
             if not 0 < failure.index < checks:
                 raise
-            await self._link.run(_RECOVER)
+            await self._backend.run(_RECOVER)
             return False
         except ConnectionError:
             if self._end.real and self.xid:
@@ -219,8 +210,8 @@ class GatedTransaction:
 
     async def _run_checks(self, steps: Sequence[Step], queries: int) -> list[Rows]:
         try:
-            return await self._link.run(steps)
+            return await self._backend.run(steps)
         except QueryFailed as failure:
-            await self._link.run(_RECOVER)
+            await self._backend.run(_RECOVER)
             failure.index = min(max(failure.index - 2, 0), queries - 1)
             raise

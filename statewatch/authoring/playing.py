@@ -1,0 +1,84 @@
+"""Playing a test case through the engine, as an agent and its tool server would."""
+
+import psycopg
+
+from statewatch.authoring.cases import CaseCall, Suite
+from statewatch.authoring.workbench import Workbench, reason
+from statewatch.core.errors import BadInput
+from statewatch.core.model import Call, Run
+from statewatch.core.netting import NetChanges
+from statewatch.core.yamlfile import as_json
+from statewatch.runs.attribution import Claim
+from statewatch.runs.memory import FixedDatabase, MemoryStore, PlayedCommit, engine_in_memory
+from statewatch.runs.ports import Captured
+from statewatch.runs.service import RunRequest, Runs
+
+
+async def play(bench: Workbench, suite: Suite, number: int) -> tuple[Run, list[str]]:
+    """The judged run of a case, and what went otherwise than its calls say."""
+    case, store = suite.spec.cases[number], MemoryStore()
+    workflow, params = suite.workflow_of(case), as_json(suite.spec.params | case.params)
+    database = FixedDatabase(bench.catalog, bench.reader)
+    runs = engine_in_memory(suite.policies, database, workflow=workflow, store=store)
+    try:
+        run = await runs.open(RunRequest(workflow, f"case-{number + 1}", params))
+    except BadInput as error:
+        raise BadInput(f"{suite.document.where('cases', number)}: {error}") from None
+    problems = []
+    async with bench.undone():
+        await bench.prepare(case, ("cases", number))
+        for seq, written in enumerate(case.calls, 1):
+            store.approving = written.approved
+            if problem := await _play_call(bench, runs, run, written):
+                problems.append(f"call {seq} ({written.tool}) {problem}")
+        await runs.finish(run.id, "completed", case.reply)
+    return run, problems
+
+
+async def _play_call(bench: Workbench, runs: Runs, run: Run, written: CaseCall) -> str | None:
+    call = await runs.start_call(run, written.tool, as_json(written.arguments))
+    failure = None
+    if not call.refusal:
+        failure = await _run_tool(bench, runs, Claim(run_id=run.id, call=call), written.sql)
+        runs.finish_call(call, is_error=written.is_error or failure is not None)
+    if failure and not written.is_error:
+        return f"failed: {failure}"
+    ruling = _gravest_ruling(run, call)
+    return None if written.decision in (None, ruling) else f"is {ruling}, not {written.decision}"
+
+
+async def _run_tool(
+    bench: Workbench, runs: Runs, claim: Claim, transactions: list[str]
+) -> str | None:
+    """It stops at a refusal or a failure. Returns PostgreSQL's words for the latter."""
+    probed, failure = NetChanges(), None
+    try:
+        for text in transactions:
+            if not await _transact(bench, runs, claim, text, probed):
+                break
+    except psycopg.Error as error:
+        failure = reason(error)
+    if probed:  # a probe reads before and after the whole call
+        await runs.observe(claim, Captured(list(probed)), "probe")
+    return failure
+
+
+async def _transact(
+    bench: Workbench, runs: Runs, claim: Claim, text: str, probed: NetChanges
+) -> bool:
+    """Whether it went through. What it did to probed tables is added to `probed`."""
+    async with bench.transaction(text) as changes:
+        gated = [change for change in changes if not change.table.virtual]
+        if gated and await runs.propose(claim, PlayedCommit(Captured(gated), bench.reader)):
+            raise psycopg.Rollback
+        probed.add([change for change in changes if change.table.virtual])
+        return True
+    return False
+
+
+def _gravest_ruling(run: Run, call: Call) -> str:
+    """A refusal if there was one, or else the last decision that had something to say."""
+    decisions = [decision for decision in run.decisions if decision.call is call]
+    refusals = [decision.decision for decision in decisions if not decision.kept]
+    remarks = [decision.decision for decision in decisions if decision.decision != "allowed"]
+    return (refusals or remarks or ["allowed"])[-1]

@@ -1,0 +1,57 @@
+"""Judging, from the ledger, a run whose sidecar died."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from statewatch.core import sqlstates
+from statewatch.core.errors import BadInput
+from statewatch.core.model import Run, Unjudged
+from statewatch.core.redaction import is_redacted
+from statewatch.policy import parse_policies
+from statewatch.policy.reader import Judgement
+from statewatch.runs import endings
+from statewatch.runs.context import Context
+from statewatch.runs.live import LiveRun
+
+_PATIENCE_SECONDS = 60
+
+
+async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) -> None:
+    run.ending = "abandoned"
+    judgement = Judgement()
+    if run.per_run or run.rehearse:
+        run.committed = False
+        judgement.errors.append(Unjudged("its sidecar died, which rolled its transaction back"))
+    elif _has_hashes(run):
+        judgement.errors.append(Unjudged("its sidecar died, and the ledger has it redacted"))
+    elif run.is_whole_job:
+        try:
+            judgement = await _judge_patiently(context, _revived(context, run, policy_texts))
+        except BadInput as error:
+            judgement.errors.append(Unjudged("its policies cannot be read", detail=str(error)))
+    endings.conclude(run, judgement)
+    context.ended(run)
+
+
+def _revived(context: Context, run: Run, policy_texts: Sequence[str]) -> LiveRun:
+    policies = parse_policies(policy_texts)
+    if run.request is not None and all(policy.name != "request" for policy in policies.policies):
+        policies = policies.with_request(run.request)
+    return context.bring_to_life(run, policies)
+
+
+async def _judge_patiently(context: Context, live: LiveRun) -> Judgement:
+    """Nobody waits for an orphan's verdict, and what killed its sidecar may not be over."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        judgement = await endings.judge_whole(context, live)
+        away = any(sqlstates.is_database_away(error.sqlstate or "") for error in judgement.errors)
+        if not away or time.monotonic() > deadline:
+            return judgement
+        await asyncio.sleep(0.5)
+
+
+def _has_hashes(run: Run) -> bool:
+    values = [*run.params.values(), *(value for change in run.changes for value in change.row)]
+    return any(is_redacted(value) for value in values)
