@@ -137,6 +137,8 @@ def _decision(
     if decision.decision != "allowed" or full:
         yield from _indented(_findings(decision.findings, decision.errors, full))
         yield from _indented(plain(f"{n.policy}/{n.rule}: {n.summary}") for n in decision.needs)
+        if told := decision.told or (not decision.kept and decision.call and decision.call.refusal):
+            yield f"  told: {plain(told)}"
         yield from _indented(map(plain, decision.statements))
         yield from _indented(_diff(decision.changes, full))
 

@@ -208,7 +208,7 @@ class Transactions:
                 return
             self._client.retract(refused=True)
             more = {"n": refusal.rule} if refusal.rule else {}
-            self._tell(refusal.sqlstate, f"nothing was saved. {refusal.reason}", **more)
+            self._tell(refusal.sqlstate, refusal.of_sql(), **more)
         finally:
             self._client.set_judging(False)
         if self.backend.status == wire.IDLE:

@@ -85,6 +85,7 @@ def decode_decision(data: Document) -> Decision:
         statements=document["statements"],
         needs=_each(ApprovalNeed, document.get("needs")),
         approvals=_each(Approval, document.get("approvals")),
+        told=document.get("told"),
         kept=document["kept"],
         committed=document["committed"],
     )

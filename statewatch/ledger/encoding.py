@@ -134,6 +134,8 @@ class Encoder:
             "statements": decision.statements,
         }
         self._add_findings(document, decision)
+        if decision.told:
+            document["told"] = decision.told
         if decision.needs:
             document["needs"] = decision.needs
         if decision.approvals:

@@ -210,7 +210,8 @@ def policy_texts(connection: SyncConnection, run: Run) -> dict[str, str]:
     """The YAML of the policy files that a run began with, by name; empty if it is lost."""
     with suppress(*UNREADABLE):
         digest = decoding.policy_set_of(_bodies(connection, run.id))
-        for (body,) in connection.execute(decoding.POLICY_ENTRY, [digest]):
+        query = f"select body from statewatch.entries where ref = %s and {INTACT} order by seq desc"
+        for (body,) in connection.execute(f"{query} limit 1", [digest]):
             return decoding.policy_texts(body, run)
     return {}
 

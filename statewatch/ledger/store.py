@@ -37,6 +37,11 @@ _CLAIM_APPROVALS = f"""
     select fingerprint, {approvals.FIELDS}
     from statewatch.claim_approvals(%s, %s, %s, %s::json, %s, %s)
 """
+_RETURN_APPROVALS = """
+    select statewatch.return_approvals(array(
+        select id from statewatch.approvals where id = any (%s) and used_by = coalesce(%s, used_by)
+    ))
+"""
 
 
 class LedgerStore:
@@ -177,10 +182,10 @@ class LedgerStore:
                     self._webhook.announce(request)
         return [Approval(r.id, r.policy, r.rule, r.state, r.reason) for r in requests]
 
-    async def return_approvals(self, approvals: Sequence[Approval]) -> None:
+    async def return_approvals(self, approvals: Sequence[Approval], run: Run | None = None) -> None:
         if spent := [approval.id for approval in approvals if approval.state == "used"]:
             # A second try could give back a yes that another commit has spent in between.
-            await self._writer.rows("select statewatch.return_approvals(%s)", [spent], once=True)
+            await self._writer.rows(_RETURN_APPROVALS, [spent, run and label(run.id)], once=True)
 
     def _fingerprint(self, need: ApprovalNeed) -> str:
         """Keyed where values are redacted: a plain digest would let a short one be guessed."""

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -57,12 +58,14 @@ class Calls:
         question = Question(live, "call", call, Captured(), vetoed)
         decision = await decide(self._context, question, judgement)
         call.decision, call.findings = decision.decision, decision.findings
-        self._context.decided(live.run, decision)
         if decision.kept:
+            self._context.decided(live.run, decision)
             return None
+        refusal = refusal_of(decision, live.enforcing)
+        self._context.decided(live.run, replace(decision, told=refusal.of_call(call)))
         with suppress(Unavailable):
             await self._context.store.flush()
-        return refusal_of(decision, live.enforcing)
+        return refusal
 
     async def admit(self, live: LiveRun, call: Call, *, uses_database: bool) -> None:
         """Let the call run, once its SQL can be told from that of other runs; or refuse it."""

@@ -122,6 +122,7 @@ class Commits:
         # A held run is whole or nothing, and nobody knows whether this part of it was right.
         if run.per_run and decision.decision == "error" and refusal.outcome != "transient":
             live.errors += rulings.binding_errors(decision.errors, live.enforcing)
+        told = f"statewatch: {refusal.of_sql()}"
         # A tool server may well retry a serialization failure itself, and succeed.
         if not refusal.sqlstate.startswith(sqlstates.ROLLBACK_CLASS):
             for call in calls:
@@ -129,6 +130,8 @@ class Commits:
                 call.refusal = refusal.of_commit(
                     decision, others_stand=_has_kept_changes(live, call), certain=len(calls) == 1
                 )
+                told = call.refusal
+        decision = replace(decision, told=told)
         if run.origin == "transaction":
             _conclude_lone_write(live, decision)
             self._announce_lone_write(live, decision, recorded=False)

@@ -1,8 +1,9 @@
 """Judging a run as a whole, and committing or rolling back one that was held."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from statewatch.core.errors import QueryFailed
+from statewatch.core.errors import QueryFailed, Unavailable
 from statewatch.core.model import Decision, Run, Unjudged, now
 from statewatch.policy.reader import Judgement, Reader
 from statewatch.runs import rulings
@@ -45,9 +46,19 @@ async def end(context: Context, live: LiveRun) -> None:
             recorded = await _end_held(context, live, live.hold)
         finally:
             await live.hold.close()
+        if not live.run.committed and COMMIT_UNKNOWN not in live.run.errors:
+            await return_approvals(context, live.run)
     else:
         conclude(live.run, await judge_whole(context, live))
     context.ended(live.run, recorded=recorded)
+
+
+async def return_approvals(context: Context, run: Run) -> None:
+    """Of a held run that was rolled back. A call's yes stays spent, since the call was made."""
+    undone = filter(_waits_for_the_commit, run.decisions)
+    if spent := [approval for decision in undone for approval in decision.approvals]:
+        with suppress(Unavailable):  # then a person has to say yes again
+            await context.store.return_approvals(spent, run)
 
 
 def conclude(run: Run, judgement: Judgement) -> None:

@@ -61,7 +61,9 @@ class MemoryStore:
 
     async def flush(self) -> None: ...
 
-    async def return_approvals(self, approvals: Sequence[Approval]) -> None: ...
+    async def return_approvals(
+        self, approvals: Sequence[Approval], run: Run | None = None
+    ) -> None: ...
 
 
 @dataclass

@@ -23,6 +23,7 @@ async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) ->
     if run.per_run or run.rehearse:
         run.committed = False
         judgement.errors.append(Unjudged("its sidecar died, which rolled its transaction back"))
+        await endings.return_approvals(context, run)
     elif _has_hashes(run):
         judgement.errors.append(Unjudged("its sidecar died, and the ledger has it redacted"))
     elif run.is_whole_job:

@@ -61,8 +61,11 @@ class Store(Protocol):
         """One approval for each need. If all have a yes, all are spent at once and come back
         `used`; otherwise none is spent, and what was never asked becomes `pending`."""
 
-    async def return_approvals(self, approvals: Sequence[Approval]) -> None:
-        """Give back yeses that were spent on a commit which is known to have failed."""
+    async def return_approvals(self, approvals: Sequence[Approval], run: Run | None = None) -> None:
+        """Give back yeses that were spent on a commit which is known to have failed.
+
+        With `run`, only those that it still holds: they may have been given back before.
+        """
 
 
 class Listener:

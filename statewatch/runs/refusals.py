@@ -32,6 +32,9 @@ class Refusal:
     sqlstate: str = sqlstates.CHECK_VIOLATION
     rule: str | None = None
 
+    def of_sql(self) -> str:
+        return f"nothing was saved. {self.reason}"
+
     def of_call(self, call: Call) -> str:
         return (
             f"The call to {call.tool} failed: statewatch did not let it run, so it saved nothing. "

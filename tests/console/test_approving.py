@@ -134,6 +134,8 @@ def test_a_held_call_shows_its_arguments_whole(sidecar, ann):
     assert f'action="{address}"' not in ann.get("/approvals").text
     words = eventually(lambda: "77777" in (words := ann.read(f"/runs/{run}")) and words)
     assert "more characters" in words
+    [held] = ann.links(f"/runs/{run}", "/decisions/")
+    assert "What the agent was told The call to wire_money failed" in ann.read(held)
     assert '"amount":77777' in printed(sidecar, "runs", "show", run)
 
 
@@ -178,6 +180,53 @@ def test_a_tab_that_was_opened_as_another_person_is_refused(sidecar, ann):
     assert answer.status_code == 403
     assert "opened under another name, and you are now bo" in words_of(answer)
     assert request_at(sidecar, address).state == "pending"
+
+
+def test_a_yes_is_returned_when_its_held_run_is_rolled_back(sidecar, ann):
+    address = ask(sidecar, 830)
+    ann.submit(address, answer="approve", reason="Fair.")
+    for ending, state in (("error", "approved"), ("completed", "used")):
+        run = sidecar.open("retry")
+        assert refund(sidecar, run, 830) is None
+        assert request_at(sidecar, address).state == "used"
+        sidecar.finish(run, ending)
+        assert request_at(sidecar, address).state == state
+    assert sidecar.app.sql("select count(*) from refunds where amount = 830") == [(1,)]
+    assert "approved by Ann Lee" in ann.read(f"/runs/{run}")
+
+
+def test_a_yes_is_returned_when_the_sidecar_of_its_held_run_dies(sidecar, serve_module, ann):
+    doomed = serve_module(sidecar.app, POLICY, HELD)
+    address = ask(doomed, 840)
+    ann.submit(address, answer="approve", reason="Fair.")
+    run = doomed.open("retry")
+    assert refund(doomed, run, 840) is None
+    eventually(lambda: ann.links(f"/runs/{run}", "/decisions/"))
+    doomed.process.kill()
+    doomed.process.wait()
+    sidecar.app.sql(
+        "update statewatch.sidecars set expires_at = now() "
+        "where id = (select sidecar from statewatch.open_runs where id = %s)",
+        [run],
+    )
+    eventually(lambda: request_at(sidecar, address).state == "approved")
+
+
+def test_a_refusal_shows_what_the_agent_was_told_and_who_denied_it(sidecar, ann):
+    ann.submit(ask(sidecar, 850), answer="deny", reason="Over the total.")
+    run = sidecar.open()
+    told = [refund(sidecar, run, 850)]
+    call = sidecar.post(f"/v1/runs/{run}/calls", tool="refund", arguments={})
+    refund(sidecar, run, -1)
+    told.append(sidecar.post(f"/v1/runs/{run}/calls/{call['id']}/finish", is_error=True)["refusal"])
+    sidecar.finish(run)
+
+    denied, broken = map(ann.read, ann.links(f"/runs/{run}", "/decisions/"))
+    assert f"What the agent was told {told[0]}" in denied
+    assert re.search(r"denied by Ann Lee at [\d: -]+UTC: Over the total\.", denied)
+    assert f"What the agent was told {told[1]}" in broken
+    shown = printed(sidecar, "runs", "show", run)
+    assert all(text in shown for text in [*told, "denied by Ann Lee: Over the total."])
 
 
 def test_a_rolled_back_run_is_listed_and_a_rehearsal_is_marked(sidecar, ann):

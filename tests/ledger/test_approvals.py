@@ -78,6 +78,8 @@ def test_yeses_are_spent_together_or_not_at_all(store, answer):
     answer("approve", second.id)
     spent = claim(store, *needs)
     assert {approval.state for approval in spent} == {"used"}
+    store.return_approvals(spent, new_run("another"))
+    assert store.app.sql("select distinct state from statewatch.approvals") == [("used",)]
     store.return_approvals(spent)
     assert claim(store, *needs) == spent
 
