@@ -39,8 +39,9 @@ def record_nasty_run(store):
     texts = dict.fromkeys(("policy", "rule", "message", "table", "column", "actual"), NASTY)
     finding, changes = replace(WRONG, **texts), [Change(table, None, (NASTY,))]
     held = decide(run, "held", changes, findings=[finding], errors=[Unjudged(*[NASTY] * 5)])
-    held.statements = [NASTY]
-    held.approvals = store.claim_approvals(run, held, [replace(need(), summary=NASTY, rule=NASTY)])
+    held = replace(held, statements=[NASTY], told=NASTY)
+    asked = store.claim_approvals(run, held, [replace(need(), summary=NASTY, rule=NASTY)])
+    held = replace(held, approvals=asked)
     store.note_decision(run, held)
     store.commit(run, decide(run, changes=changes))
     store.note_call(run, call)
