@@ -91,6 +91,7 @@ class Sidecar:
             await self._check_database()
         await self._vet(self._context.policies)
         await self._store.start()
+        self._database.unhiding.secret = self._store.gate_secret
         stack.push_async_callback(self._store.close)
         await self._start_telemetry(stack, sockets["metrics_listen"])
         self._announce(self._context.policies)

@@ -14,7 +14,7 @@ from statewatch.core.records import Catalog, Change
 from statewatch.core.yamlfile import Location, suggestion
 from statewatch.database.catalog import read_catalog
 from statewatch.database.connections import Connection
-from statewatch.database.reader import ConnectionReader, search_path
+from statewatch.database.reader import ConnectionReader, read_dialect
 from statewatch.database.scratch import ScratchCapture
 from statewatch.policy.literals import as_text
 
@@ -114,7 +114,7 @@ async def open_workbench(connection: Connection, suite: Suite) -> AsyncIterator[
         await connection.execute(
             "reset all; set local timezone = 'UTC'; set local lock_timeout = '5s'"
         )
-        path = search_path([*schemas, _PROBED]).decode()
+        path = (await read_dialect(connection, [*schemas, _PROBED])).search_path.decode()
         await connection.execute("select set_config('search_path', %s, true)", [path])
         bench = Workbench(
             connection, suite, _with_probes(suite, await read_catalog(connection, schemas))

@@ -125,7 +125,7 @@ def _print_script(plan: "Plan") -> None:
 
 
 def _progress(plan: "Plan") -> Callable[["StageEvent"], None]:
-    tables_done = 0
+    tables_done, tables = 0, sum(1 for stage in plan.stages if stage.lock)
 
     def show(event: "StageEvent") -> None:
         nonlocal tables_done
@@ -135,7 +135,7 @@ def _progress(plan: "Plan") -> Callable[["StageEvent"], None]:
             typer.echo(f"Busy, and put off until later: {stage.label}{users}", err=True)
         elif stage.lock:
             tables_done += 1
-            typer.echo(f"[{tables_done}/{len(plan.tables)}] {stage.label}", err=True)
+            typer.echo(f"[{tables_done}/{tables}] {stage.label}", err=True)
         else:
             for role in stage.roles:  # at once, since a later stage may be stopped
                 typer.echo(f"Created the role {role.name}.")

@@ -68,41 +68,52 @@ def check(
         raise BadInput(f"no policy file (*.yaml, *.yml) is in {', '.join(map(str, paths))}")
     policies, mistakes = loading.survey(files, settings.limits.policy_bytes)
     mistakes += linting.lint(policies, syntax=not database)
+    warnings = linting.self_comparisons(policies)
     if database and policies.policies:
-        mistakes += asyncio.run(_check_against(policies, database, schemas or (), settings))
-    _report(policies, sorted(set(mistakes), key=_place), as_json)
+        found, doubted = asyncio.run(_check_against(policies, database, schemas or (), settings))
+        mistakes += found
+        warnings += doubted
+    _report(policies, sorted(set(mistakes), key=_place), sorted(warnings, key=_place), as_json)
     if mistakes:
         raise typer.Exit(1)
 
 
 async def _check_against(
     policies: "PolicySet", url: str, schemas: Sequence[str], settings: "Settings"
-) -> list[str]:
+) -> tuple[list[str], list[str]]:
+    """The mistakes and the warnings."""
     from statewatch.database.catalog import catalog_of, read_relations
     from statewatch.database.connections import connect_async
     from statewatch.database.reader import ConnectionReader
     from statewatch.mcp.probes import virtual_tables
     from statewatch.policy.checking import check_against
+    from statewatch.policy.upkeep import trigger_warnings
 
     async with await connect_async(url) as connection:
         if not schemas:
             watched = await (await connection.execute(_WATCHED_SCHEMAS)).fetchall()
             schemas = list(dict.fromkeys(["public", *sorted(name for (name,) in watched)]))
         catalog = catalog_of(await read_relations(connection), schemas, virtual_tables(settings))
-        return await check_against(policies, catalog, ConnectionReader(connection, schemas))
+        mistakes = await check_against(policies, catalog, ConnectionReader(connection, schemas))
+    return mistakes, list(trigger_warnings(policies, catalog))
 
 
-def _report(policies: "PolicySet", mistakes: Sequence[str], as_json: bool) -> None:
+def _report(
+    policies: "PolicySet", mistakes: Sequence[str], warnings: Sequence[str], as_json: bool
+) -> None:
     if as_json:
         loaded = [
             {"name": p.name, "file": p.document.source, "digest": p.digest, "rules": p.rule_names}
             for p in policies.policies
         ]
-        print_json({"ok": not mistakes, "policies": loaded, "mistakes": [*map(_parts, mistakes)]})
+        found = {"mistakes": [*map(_parts, mistakes)], "warnings": [*map(_parts, warnings)]}
+        print_json({"ok": not mistakes, "policies": loaded, **found})
         return
     count = len(policies.policies)
     fine = f"{count} {'policy' if count == 1 else 'policies'} ok: "
-    for line in mistakes or [fine + ", ".join(policy.name for policy in policies.policies)]:
+    lines = [warning.replace(": ", ": warning: ", 1) for warning in warnings]
+    lines += mistakes or [fine + ", ".join(policy.name for policy in policies.policies)]
+    for line in lines:
         typer.echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
 
 

@@ -10,6 +10,9 @@ from statewatch.core import values
 
 Op = Literal["insert", "update", "delete"]
 Row = tuple[str | None, ...]  # PostgreSQL's text for each column, in the table's order
+# How the database sets a column in every update, whatever the writer asks for: from the row's
+# other columns, to the time, or to one more than before.
+Upkeep = Literal["formula", "clock", "counter"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,13 @@ class Column:
     type: str  # as a cast spells it: `numeric(10,2)`, `billing.state`
     base: str  # the type under any domains, as `pg_type` names it: `numeric`, `_text`
     generated: bool = False  # the database makes it up: identity, sequence, clock or formula
+    # The ledger does not keep the rest, so a table that was read from it has the defaults.
+    under_domain: str = ""  # for a domain, the type under it, as a cast spells it
+    collation: str = ""  # as COLLATE spells it, unless it is the database's own
+    deterministic: bool = True  # false if the collation takes different texts for equal
+    virtual_formula: str = ""  # a digest of it, if the column is computed when it is read
+    upkeep: Upkeep | None = None
+    trigger: str = ""  # one that may set it in an update
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +41,10 @@ class Table:
     virtual: bool = False  # seen through a probe: not in PostgreSQL, and irreversible
     # Of a partitioned table, the columns by which a row is known again in another partition.
     anchor: tuple[str, ...] = ()
+    # The (schema, relation) of each table that it inherits from, whose SQL reaches its rows too.
+    ancestors: tuple[tuple[str, str], ...] = ()
+    has_heirs: bool = False  # other tables inherit from it; partitions do not count
+    trigger: str = ""  # one that may write to it, on this table or another
 
     @cached_property
     def name(self) -> str:
@@ -46,6 +60,10 @@ class Table:
     def key_positions(self) -> tuple[int, ...]:
         """What identifies a record: its primary key, or else the whole row."""
         return tuple(self.positions[name] for name in self.key) or tuple(range(len(self.columns)))
+
+    @cached_property
+    def has_virtual_columns(self) -> bool:
+        return any(column.virtual_formula for column in self.columns)
 
     @cached_property
     def is_plain(self) -> bool:
@@ -115,4 +133,4 @@ class Catalog:
     """The watched tables and the probes' virtual ones, by `Table.name`. Replaced, never edited."""
 
     tables: Mapping[str, Table] = field(default_factory=dict)
-    schemas: tuple[str, ...] = ("public",)  # the search path of policy SQL
+    schemas: tuple[str, ...] = ("public",)  # where a table's bare name is looked up

@@ -16,7 +16,8 @@ from statewatch.database import coverage
 from statewatch.database.catalog import Relation, catalog_of, read_relations
 from statewatch.database.connections import Connection, OwnConnection
 from statewatch.database.images import Images, changes_from
-from statewatch.database.reader import ConnectionReader, search_path
+from statewatch.database.reader import ConnectionReader, Dialect, read_dialect, search_path
+from statewatch.database.unhiding import Unhiding
 from statewatch.policy.reader import Query, Reader
 
 _READERS = 3
@@ -29,12 +30,15 @@ select (count(*), sum(version::text::bigint))::text from (
     union all select xmin from pg_trigger
     union all select xmin from pg_rewrite
     union all select xmin from pg_policy
+    union all select xmin from pg_namespace where nspname !~ '^pg_'
+    union all select xmin from pg_db_role_setting
     union all select xmin from pg_operator where oid >= 16384
     union all select xmin from pg_cast where oid >= 16384
     union all select xmin from pg_proc where oid >= 16384
     union all select xmin from pg_constraint where oid >= 16384
 ) as versions (version)
 """
+_HAS_READER = "select to_regproc('statewatch.read_as_reader') is not null"
 # Whether a statement that calls no function by name could still reach one that writes.
 _HIDDEN_CALLS = """
 select exists (
@@ -63,7 +67,8 @@ class ApplicationDatabase:
         self._relations: dict[int, Relation] = {}
         self._version: str | None = None
         self.catalog: Catalog = catalog_of({}, ("public",), virtual)
-        self.search_path = search_path(self.catalog.schemas)
+        self.dialect = Dialect(search_path(self.catalog.schemas))
+        self.unhiding = Unhiding()
         self.unwatched: Sequence[str] = ()  # tables that the role can write without capture
         self._remedies: dict[str, str] = {}  # by table, until the catalog changes
         self.reads_may_write = False
@@ -79,10 +84,15 @@ class ApplicationDatabase:
         return self
 
     async def read(self, queries: Sequence[Query]) -> list[list[Row]]:
+        return await self.unhiding.read(queries, self._read)
+
+    async def _read(self, queries: Sequence[Query]) -> list[list[Row]]:
         free = (reader for reader in self._readers if not reader.lock.locked())
         try:
             async with next(free, self._readers[0]).use() as connection:
-                reader = ConnectionReader(connection, self.catalog.schemas, self._seconds)
+                reader = ConnectionReader(
+                    connection, self.catalog.schemas, self._seconds, self.dialect
+                )
                 return await reader.read(queries)
         except Unavailable as error:
             raise QueryFailed(sqlstates.CONNECTION_FAILURE, str(error)) from None
@@ -115,7 +125,10 @@ class ApplicationDatabase:
             watched = {oid: one for oid, one in self._relations.items() if oid not in excluded}
             catalog = catalog_of(watched, schemas or self.catalog.schemas, self._virtual)
             if (catalog.tables, catalog.schemas) != (self.catalog.tables, self.catalog.schemas):
-                self.catalog, self.search_path = catalog, search_path(catalog.schemas)
+                self.catalog = catalog
+            self.dialect = await read_dialect(connection, catalog.schemas)
+            (has_reader,) = await _one(connection, _HAS_READER)
+            self.unhiding.reset(self.dialect.search_path.decode() if has_reader else None)
             self._remedies.clear()
             (self.reads_may_write,) = await _one(connection, _HIDDEN_CALLS)
             self._version = version

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import psycopg
 
 from statewatch.core.errors import BadInput
-from statewatch.database import schema, watching
+from statewatch.database import reading_role, schema, watching
 from statewatch.database.cautions import cautions
 from statewatch.database.connections import SyncConnection, connect
 from statewatch.database.inventory import InventoryItem, read_inventory
@@ -132,7 +132,8 @@ def apply(
     for stage in plan.opening:
         runner.run([stage])
     runner.run(plan.tables)
-    runner.run(plan.closing)
+    for stage in plan.closing:
+        runner.run([stage])
 
 
 def plan_install(connection: SyncConnection, wanted: Installation) -> Plan:
@@ -149,6 +150,7 @@ def plan_removal(connection: SyncConnection, role: str) -> Plan:
         is_gated = schema.read_state(connection).applied is not None and any(
             gated for _, _, gated in connection.execute(_EARLIER, {"role": role})
         )
+        tables += reading_role.undoing_stages(connection, role) if is_gated else []
     ungate = Stage("the role", [statement(_UNGATE_ROLE, role)])
     return Plan(tables=tables, closing=[ungate] if is_gated else [])
 
@@ -182,10 +184,12 @@ class _Planner:
         if managed:
             rights += self._schema_usage(choice)
             rights += watching.grants(self._inventory, choice, self._role)
+        grants = [Stage("the grants", rights)] if rights else []
+        self._notes += reading_role.reader_cautions(self._connection)
         return Plan(
             opening=self._opening(agent, self._gating(choice, managed, is_new=bool(agent))),
             tables=[stage for _, stage in triggers],
-            closing=[Stage("the grants", rights)] if rights else [],
+            closing=[*grants, *reading_role.preparing_stages(self._connection, self._role)],
             choice=choice,
             migrations=self._state.due,
             notes=self._notes,

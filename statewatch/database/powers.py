@@ -28,6 +28,10 @@ with me as (
     select oid, name from mine union all select 0, 'PUBLIC'
 ), schemas as (
     select * from pg_namespace where nspname = any (%(searched)s) or nspname = 'statewatch'
+        -- Rules need these operators, and cannot take them from where the role may add its own.
+        or oid in (
+            select extnamespace from pg_extension intersect select oprnamespace from pg_operator
+        )
 ), tables as (
     select c.*, nspname = 'statewatch' as ledger, nspname = any (%(schemas)s) or c.oid in (
         select tgrelid from pg_trigger where tgname ~ '^statewatch_[0-9a-f]{12}$'

@@ -21,6 +21,8 @@ PUBLIC_FUNCTIONS = (
     "take_locks",
     "look_again",
     "end_turn",
+    "read_unhidden",
+    "rules_access",
     "watched_schemas",
     "is_watched",
     "trigger_name",

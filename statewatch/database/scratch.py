@@ -7,7 +7,9 @@ from psycopg import sql
 
 from statewatch.core.records import Catalog, Change
 from statewatch.database.catalog import Relation, read_relations
+from statewatch.database.formulas import with_virtual_columns
 from statewatch.database.images import changes_from
+from statewatch.database.reader import ConnectionReader
 
 _INSTALL = """
 create temp table statewatch_scratch (relid oid, before text, after text);
@@ -23,6 +25,8 @@ _TRIGGER = sql.SQL(
     "create trigger statewatch_scratch after insert or update or delete on {} "
     "for each row execute function pg_temp.statewatch_scratch()"
 )
+# Rules see every row, here as behind a sidecar.
+_FORCED = "select oid::regclass::text from pg_class where relforcerowsecurity and oid = any (%s)"
 _TAKE = """
 with gone as (delete from pg_temp.statewatch_scratch returning *)
 select relid::bigint, '', array_agg(before), array_agg(after) from gone group by relid
@@ -40,6 +44,7 @@ class ScratchCapture:
     def __init__(self, connection: psycopg.AsyncConnection[Any], catalog: Catalog) -> None:
         self._connection = connection
         self._catalog = catalog
+        self._reader = ConnectionReader(connection, catalog.schemas)
         self._relations: dict[int, Relation] = {}
         self._flush = "set constraints all immediate"
 
@@ -53,6 +58,11 @@ class ScratchCapture:
             await self._connection.execute(
                 _TRIGGER.format(sql.Identifier(table.schema, table.relation))
             )
+        forced = await self._connection.execute(_FORCED, [list(self._relations)])
+        for (name,) in await forced.fetchall():
+            await self._connection.execute(
+                f"alter table {name} no force row level security".encode()
+            )
         if deferred := await (await self._connection.execute(_DEFERRED)).fetchall():
             self._flush += f"; set constraints {', '.join(name for (name,) in deferred)} deferred"
 
@@ -60,4 +70,4 @@ class ScratchCapture:
         """The changes since the last call, once deferred triggers have fired as at a commit."""
         await self._connection.execute(self._flush)
         images = await (await self._connection.execute(_TAKE)).fetchall()
-        return changes_from(images, self._relations)
+        return await with_virtual_columns(changes_from(images, self._relations), self._reader)

@@ -14,6 +14,7 @@ from statewatch.core.errors import QueryFailed
 from statewatch.core.model import Unjudged
 from statewatch.core.records import Change, Row
 from statewatch.database.application import ApplicationDatabase
+from statewatch.database.formulas import with_virtual_columns
 from statewatch.database.images import fewest_records, images_from
 from statewatch.database.reader import PIN_SETTINGS, time_limit
 from statewatch.gate.backend import Backend
@@ -123,12 +124,17 @@ class GatedTransaction:
             else:
                 try:
                     changes = await self._database.changes(images)
+                    self._deadline = time.monotonic() + limits.judge_seconds
+                    changes = await with_virtual_columns(changes, self)
                 except QueryFailed as failure:
                     blind_spots.append(Unjudged(str(failure), sqlstate=failure.sqlstate))
         self._deadline = time.monotonic() + limits.judge_seconds
         return Captured(changes, blind_spots, started=started - head["seconds"])
 
     async def read(self, queries: Sequence[Query]) -> list[list[Row]]:
+        return await self._database.unhiding.read(queries, self._read)
+
+    async def _read(self, queries: Sequence[Query]) -> list[list[Row]]:
         steps = self._checking(queries, [query.sql for query in queries])
         results = (await self._run_checks([*steps, _RELEASE], len(queries)))[2:-2]
         if any(CUT_OFF in rows for rows in results):
@@ -169,6 +175,7 @@ class GatedTransaction:
         """
         steps: list[Step] = []
         if provided:
+            provided = [self._database.unhiding.routed(query) for query in provided]
             try:
                 steps = self._checking(provided, [_stopping_at_rows(q.sql) for q in provided])
             except QueryFailed:
@@ -201,8 +208,8 @@ class GatedTransaction:
 
     def _checking(self, queries: Sequence[Query], texts: Sequence[str]) -> list[Step]:
         """Rolling back to the savepoint puts the client's settings back."""
-        pins = [self._time_left(), self._database.search_path]
-        steps = [_SAVE, Step(PIN_SETTINGS, (BYTEA, BYTEA), pins, kept=True)]
+        pins = [self._time_left(), *self._database.dialect]
+        steps = [_SAVE, Step(PIN_SETTINGS, (BYTEA,) * len(pins), pins, kept=True)]
         for query, sql in zip(queries, texts, strict=True):
             params = [None if p is None else p.encode(errors="surrogatepass") for p in query.params]
             steps.append(Step(sql, (TEXT,) * len(params), params, kept=True))

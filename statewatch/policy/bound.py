@@ -1,6 +1,7 @@
 """A rule tied to one shape of one table: what Python can decide, and what is left for SQL."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from statewatch.core.records import Catalog, Change, Row, Table
@@ -21,10 +22,22 @@ def resolve(name: str, catalog: Catalog) -> Table | None:
 
 
 def names_table(pattern: str, table: Table, catalog: Catalog) -> bool:
+    """As in SQL, a name stands for the tables that inherit from its own too."""
     if named := resolve(pattern, catalog):
-        return named.name == table.name
-    names = (table.relation, f"{table.schema}.{table.relation}")
+        return named.name == table.name or (named.schema, named.relation) in table.ancestors
+    lineage = [(table.schema, table.relation), *table.ancestors]
+    names = (name for schema, relation in lineage for name in (relation, f"{schema}.{relation}"))
     return any(matches(name, [pattern]) for name in names)
+
+
+def with_todays_traits(table: Table, catalog: Catalog) -> Table:
+    """A table as the ledger has it, with the collations and so on that only the catalog knows."""
+    today = catalog.tables.get(table.name)
+    if today is None or today is table or table is CALLS:
+        return table
+    current = {(column.name, column.type): column for column in today.columns}
+    columns = tuple(current.get((column.name, column.type), column) for column in table.columns)
+    return replace(table, columns=columns, ancestors=today.ancestors, trigger=today.trigger)
 
 
 def positions_named(patterns: Sequence[str], table: Table, catalog: Catalog) -> frozenset[int]:

@@ -10,6 +10,7 @@ from statewatch.core.errors import QueryFailed, Unavailable
 from statewatch.core.records import Catalog, Table
 from statewatch.core.yamlfile import Mistakes, suggestion
 from statewatch.policy import statements
+from statewatch.policy.access import TableAccess
 from statewatch.policy.bound import BoundRule, Tie, UnknownName, names_table, resolve
 from statewatch.policy.expressions import Expression
 from statewatch.policy.facts import CALLS
@@ -35,6 +36,11 @@ class _Trial(NamedTuple):
     expression: Expression | None = None
 
 
+class _Examiner(NamedTuple):
+    reader: Reader
+    access: TableAccess
+
+
 async def check_against(policies: PolicySet, catalog: Catalog, reader: Reader) -> list[str]:
     """Each mistake as `file:line: what and how to fix it`."""
     return list(await _survey(policies, catalog, reader))
@@ -54,11 +60,18 @@ async def vet(policies: PolicySet, catalog: Catalog, reader: Reader) -> list[str
 
 
 async def _survey(policies: PolicySet, catalog: Catalog, reader: Reader) -> _Mistakes:
+    try:
+        return await _survey_with(policies, catalog, _Examiner(reader, TableAccess(reader)))
+    except QueryFailed as error:
+        raise Unavailable(f"Cannot check the policies: {error}.") from None
+
+
+async def _survey_with(policies: PolicySet, catalog: Catalog, examiner: _Examiner) -> _Mistakes:
     mistakes: _Mistakes = {}
     for policy in policies.policies:
         binding = Rulebook([policy]).bind(catalog)
         mistakes |= dict.fromkeys(_pattern_mistakes(policy, catalog))
-        if bad_types := await _failures(policy, catalog, reader, list(_param_trials(policy))):
+        if bad_types := await _failures(policy, catalog, examiner, list(_param_trials(policy))):
             mistakes |= bad_types
             continue
         for rule in policy.rules:
@@ -66,8 +79,23 @@ async def _survey(policies: PolicySet, catalog: Catalog, reader: Reader) -> _Mis
             problems += [problem for tie in _ties(binding, rule) for problem in tie.problems]
             mistakes |= dict.fromkeys(map(_placed, problems[:_TABLES_PER_GLOB]))
             if not problems:
-                mistakes |= await _check_rule(binding, rule, reader)
+                found = await _hidden_rows(binding, rule, examiner.access)
+                mistakes |= found or await _check_rule(binding, rule, examiner)
     return mistakes
+
+
+async def _hidden_rows(binding: Binding, rule: Rule, access: TableAccess) -> _Mistakes:
+    """Whoever is checking may well see rows that the gated role does not."""
+    read = [(e.origin, table) for e in rule.expressions for table in sorted(e.tables)]
+    if rule.selector and rule.accepts_untouched:
+        origin = rule.policy.document.where(*rule.location, "table")
+        tables = binding.all_tables(rule.selector)[:_TABLES_PER_GLOB]
+        read += [(origin, f"{t.schema}.{t.relation}") for t in tables if not t.virtual]
+    return {
+        f"{origin}: {obstacle}": sqlstates.INSUFFICIENT_PRIVILEGE
+        for origin, table in read
+        if (obstacle := await access.obstacle(table))
+    }
 
 
 def _placed(problem: UnknownName) -> str:
@@ -110,7 +138,7 @@ def _param_trials(policy: Policy) -> Iterator[_Trial]:
         yield _Trial(policy.document.where("params", name), f"the param {name}", query)
 
 
-async def _check_rule(binding: Binding, rule: Rule, reader: Reader) -> _Mistakes:
+async def _check_rule(binding: Binding, rule: Rule, examiner: _Examiner) -> _Mistakes:
     policy, ties = rule.policy, _ties(binding, rule)
     bounds = [tie.table for tie in ties if isinstance(tie, BoundRule)][:_TABLES_PER_GLOB]
     eaches: list[Tie | None] = [tie for tie in ties if not isinstance(tie, BoundRule)]
@@ -123,7 +151,7 @@ async def _check_rule(binding: Binding, rule: Rule, reader: Reader) -> _Mistakes
         trials += [
             _trial("for_each", picks, statements.instances(bare, e)) for e in eaches or [None]
         ]
-    if mistakes := await _failures(policy, binding.catalog, reader, trials):
+    if mistakes := await _failures(policy, binding.catalog, examiner, trials):
         return mistakes  # the rest is built on these
     tables: list[Table | None] = [*bounds] or [None]
     trials = [
@@ -132,7 +160,7 @@ async def _check_rule(binding: Binding, rule: Rule, reader: Reader) -> _Mistakes
         for each in eaches or [None]
         for trial in _expression_trials(rule, bare, table, each)
     ]
-    return await _failures(policy, binding.catalog, reader, trials)
+    return await _failures(policy, binding.catalog, examiner, trials)
 
 
 def _literal_trials(tie: Tie) -> Iterator[_Trial]:
@@ -181,16 +209,18 @@ def _trial(key: str, expression: Expression, statement: Statement) -> _Trial:
 
 
 async def _failures(
-    policy: Policy, catalog: Catalog, reader: Reader, trials: list[_Trial]
+    policy: Policy, catalog: Catalog, examiner: _Examiner, trials: list[_Trial]
 ) -> _Mistakes:
     mistakes: _Mistakes = {}
     while trials:
         try:
-            await reader.read([trial.query for trial in trials])
+            await examiner.reader.read([trial.query for trial in trials])
         except QueryFailed as error:
             if error.sqlstate.startswith(("08", "57")):  # gone, or stuck behind a migration
-                raise Unavailable(f"Cannot check the policies: {error}.") from None
-            mistakes[_explained(policy, catalog, trials[error.index], error)] = error.sqlstate
+                raise
+            if text := await examiner.access.remaining(error):
+                left = QueryFailed(error.sqlstate, text)
+                mistakes[_explained(policy, catalog, trials[error.index], left)] = error.sqlstate
             trials = trials[error.index + 1 :]
         else:
             break
@@ -206,7 +236,7 @@ def _explained(policy: Policy, catalog: Catalog, trial: _Trial, error: QueryFail
         columns = [column for table in tables for column in table.positions]
         columns += [*policy.defines, *(_RUN_COLUMNS if expression.run_tables else ())]
         hint = suggestion(name, columns if unknown[1] == "column" else catalog.tables)
-    elif error.sqlstate == sqlstates.INSUFFICIENT_PRIVILEGE:
+    elif str(error).startswith("permission denied"):
         hint = "; check with a role that may read it, and grant that to the gated role too"
     text = re.sub(r"^argument of [A-Z ]+ must", "it must", str(error))
     return f"{origin}: {trial.subject}: {text}{hint}"

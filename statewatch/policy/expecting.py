@@ -13,8 +13,9 @@ from statewatch.policy.facts import CALLS, tool_of
 from statewatch.policy.guards import word_breaches
 from statewatch.policy.inquiry import EachPart, Groups, Inquiry
 from statewatch.policy.rulebook import Binding
-from statewatch.policy.rules import Policy, Rule
+from statewatch.policy.rules import Policy, Rule, is_glob
 from statewatch.policy.strays import word_strays
+from statewatch.policy.upkeep import is_upkeep
 from statewatch.policy.wording import capped, record_order
 
 Instance = tuple[Tie | None, str]  # one repetition of a rule: its `for_each` table and row
@@ -194,6 +195,8 @@ class Expectations:
         order, label = partial(self._instance_order, rule), partial(self._label, rule)
         if short := [instance for instance, count in counts.items() if count < rule.least]:
             tables = self._binding.all_tables(rule.selector) if rule.selector else []
+            if rule.selector and not any(map(is_glob, rule.selector.tables)):
+                tables = self._binding.named_tables(rule.selector)  # without their heirs
             bound = self._binding.rule(rule, tables[0]) if len(tables) == 1 else None
             inquiry.judgement.findings += capped(
                 short, order, lambda one: wording.missing(rule, bound, counts[one], label(one))
@@ -246,7 +249,8 @@ class Expectations:
                         strays.append(change)
                 elif change.op == "update" and all(b.columns is not None for b in bounds):
                     for at in view.updated(change):
-                        if not any(at in (bound.columns or ()) for bound in bounds):
+                        named = any(at in (bound.columns or ()) for bound in bounds)
+                        if not named and not is_upkeep(view.table, change, at, inquiry.facts.run):
                             rule = min((b.rule for b in bounds), key=lambda rule: rule.name)
                             columns.setdefault(rule, []).append((change, at))
         word_strays(inquiry, policy, strays)

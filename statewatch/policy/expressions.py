@@ -8,6 +8,7 @@ from statewatch.policy.tokens import Role, SqlMistake, Token, at, has_alias, rol
 
 IMAGES = ("old", "new", "each", "each_old")
 WHOLE_ROW = "*"
+CALL = "call"  # the row of the current call
 _RUN_TABLES = ("calls", "changes")
 
 
@@ -19,7 +20,7 @@ class Expression:
     columns: frozenset[tuple[str, str]]  # such as ("new", "status") or ("old", WHOLE_ROW)
     tables: frozenset[str]  # the live tables that it reads
     run_tables: frozenset[str]
-    uses_call: bool  # it mentions a bare `arguments` or `tool`
+    uses_call: bool  # it mentions `call.column`, or a bare `arguments` or `tool`
 
     @property
     def params(self) -> tuple[str, ...]:
@@ -67,8 +68,13 @@ def analyse(text: str, origin: str, tokens: Sequence[Token]) -> Expression:
         ),
         tables=_live_tables(tokens, role_of),
         run_tables=frozenset(run_tables),
-        uses_call=any(tokens[n].name in ("arguments", "tool") for n in free),
+        uses_call=any(_names_the_call(tokens, n) for n in free),
     )
+
+
+def _names_the_call(tokens: Sequence[Token], index: int) -> bool:
+    name, dotted = tokens[index].name, at(tokens, index + 1).text == "."
+    return name in ("arguments", "tool") or (name == CALL and dotted)
 
 
 def _run_table(tokens: Sequence[Token], index: int, role: Role) -> str:

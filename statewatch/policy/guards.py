@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from decimal import Decimal
@@ -107,7 +108,7 @@ class Guards:
         self, binding: Binding, rule: Rule, bound: BoundRule | None, changes: Sequence[Change]
     ) -> None:
         def read(rows: list[Row]) -> None:
-            self._locks.update(_without_zeros(row[0] or "") for row in rows)
+            self._locks.update(_lock_key(row[0] or "") for row in rows)
 
         subjects = bound.candidates(changes) if bound else ()
         if (subjects or not bound) and self._inquiry.can_judge(rule, bound):
@@ -153,6 +154,12 @@ class Guards:
         return hashlib.sha256(keyed.encode()).hexdigest()
 
 
+def _lock_key(text: str) -> str:
+    """One key for values that a type or collation may take for equal: too many turns do no harm."""
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return _without_zeros("".join(c for c in letters if not unicodedata.combining(c)))
+
+
 def _without_zeros(text: str) -> str:
     """One spelling for equal numbers, however many zeros their type gives them."""
     return text.rstrip("0").rstrip(".") if _FRACTION.fullmatch(text) else text
@@ -166,6 +173,8 @@ def _essence(binding: Binding, rule: Rule, change: Change) -> Any:
     ignored = binding.view(rule.policy, table).ignored
     # A generated key differs between two tries at an insert, but tells existing records apart.
     identifying = () if change.before is None else table.key
+    if change.op == "update":  # a trigger's time or count differs between two tries
+        ignored |= {at for at, c in enumerate(table.columns) if c.upkeep in ("clock", "counter")}
     kept = [
         (at, column)
         for at, column in enumerate(table.columns)

@@ -22,7 +22,7 @@ EachPart = tuple[Tie | None, Sequence[Change]]
 _REASONS = {  # by SQLSTATE or its class; PostgreSQL's own words can quote a row
     sqlstates.QUERY_CANCELED: "its SQL was cancelled or ran out of time (limits.judge_seconds)",
     sqlstates.READ_ONLY_TRANSACTION: "its SQL tried to write",
-    sqlstates.INSUFFICIENT_PRIVILEGE: "its SQL may not read all that it needs",
+    sqlstates.INSUFFICIENT_PRIVILEGE: "its SQL may not read all that it needs; see `doctor`",
     "42": "its SQL does not fit the database; run `statewatch policy check --database URL`",
     "22": "a literal, a param or a computed value is not valid for its type",
     "21": "a subquery gave more than one row",

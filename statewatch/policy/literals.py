@@ -116,6 +116,8 @@ class Literal:
         if isinstance(self.meaning, bool):  # in PostgreSQL's spelling, a finding shows a boolean
             self.text = "t" if self.meaning else "f"
         self.decided = type(self.meaning) is not object  # whether `matches` can be used
+        if self.text is not None and not column.deterministic:
+            self.decided = False
         # '{"a": 1}' may be meant as that object, the way it is in SQL, or as a string.
         quoted = self.base in JSON_TYPES and isinstance(value, str) and value[:1] in ("{", "[")
         self._spelt_out = meaning(column.base, value) if quoted else self.meaning

@@ -14,6 +14,7 @@ from statewatch.policy.bound import (
     names_table,
     positions_named,
     resolve,
+    with_todays_traits,
 )
 from statewatch.policy.facts import CALLS
 from statewatch.policy.literals import JSON_TYPES, meaning, same_in_any_order
@@ -84,7 +85,7 @@ class Binding:
         if rule.selector and any(map(is_glob, rule.selector.tables)):
             self._by_glob.append(rule)
         elif rule.selector:
-            for table in self.named_tables(rule.selector):
+            for table in self.all_tables(rule.selector):
                 self._by_name[table.name].append(rule)
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
@@ -100,14 +101,19 @@ class Binding:
         return [CALLS] if selector.tools else list(dict.fromkeys(filter(None, found)))
 
     def all_tables(self, selector: Selector) -> list[Table]:
-        if not any(map(is_glob, selector.tables)):
-            return self.named_tables(selector)
+        named = self.named_tables(selector)
+        if not any(map(is_glob, selector.tables)) and not any(table.has_heirs for table in named):
+            return named
         return [table for table in self.catalog.tables.values() if self.selects(selector, table)]
 
     def selects(self, selector: Selector, table: Table) -> bool:
         if table is CALLS:
             return bool(selector.tools)
+        table = self.described(table)
         return any(names_table(name, table, self.catalog) for name in selector.tables)
+
+    def described(self, table: Table) -> Table:
+        return self.once((table, "traits"), lambda: with_todays_traits(table, self.catalog))
 
     @cached_property
     def problems(self) -> list[UnknownName]:
@@ -124,19 +130,19 @@ class Binding:
         return [problem for problem in self._unknown_tables if problem.rule is rule]
 
     def view(self, policy: Policy, table: Table) -> "View":
-        return self.once((policy, table), lambda: View(policy, table, self.catalog))
+        return self.once((policy, table), lambda: View(policy, self.described(table), self.catalog))
 
     def rule(self, rule: Rule, table: Table) -> BoundRule:
         def bind() -> BoundRule:
             view = self.view(rule.policy, table)
             ignored = view.ignored if rule.section != "require" else frozenset()
-            return BoundRule(rule, rule.selector or Selector(), table, ignored, view.unordered)
+            return BoundRule(rule, rule.selector or Selector(), view.table, ignored, view.unordered)
 
         return self.once((rule, table), bind)
 
     def each(self, rule: Rule, table: Table) -> Tie:
         selector = rule.for_each or Selector()
-        return self.once((rule, table, "each"), lambda: Tie(rule, selector, table))
+        return self.once((rule, table, "each"), lambda: Tie(rule, selector, self.described(table)))
 
     def table(self, table: Table) -> "TableRules":
         def gather() -> TableRules:
@@ -151,16 +157,17 @@ class View:
     """How one policy's `ignore` and `unordered` make it see one table."""
 
     def __init__(self, policy: Policy, table: Table, catalog: Catalog) -> None:
-        self._table = table
+        self.table = table
         ignore, unordered = ((), ()) if table is CALLS else (policy.ignore, policy.unordered)
         self.ignored = positions_named(ignore, table, catalog)
         self.unordered = positions_named(unordered, table, catalog)
         self.hidden = bool(positions_named([p for p in ignore if p.endswith(".*")], table, catalog))
         self._watched = [at for at in range(len(table.columns)) if at not in self.ignored]
+        self._policy = policy
 
     def updated(self, change: Change) -> list[int]:
         """The columns in which an update counts as one."""
-        before, after, table = change.before or (), change.after or (), self._table
+        before, after, table = change.before or (), change.after or (), self.table
         return [
             at
             for at in self._watched
@@ -175,7 +182,25 @@ class View:
     def shows(self, change: Change) -> bool:
         if self.hidden:
             return False
-        return change.before is None or change.after is None or bool(self.updated(change))
+        if change.before is None or change.after is None:
+            return True
+        updated = self.updated(change)
+        if updated and self.ignored and self._followers.issuperset(updated):
+            # They may just have followed an ignored column.
+            ignored = self.ignored - self._maintained
+            return not any(change.before[at] != change.after[at] for at in ignored)
+        return bool(updated)
+
+    @cached_property
+    def _maintained(self) -> frozenset[int]:
+        return frozenset(at for at, column in enumerate(self.table.columns) if column.upkeep)
+
+    @cached_property
+    def _followers(self) -> frozenset[int]:
+        """The columns that the database maintains, but for those that a rule asks about."""
+        rules = [rule for rule in self._policy.rules if rule.section in ("expect", "allow")]
+        named = {name for rule in rules for name in rule.column_names}
+        return frozenset(at for at in self._maintained if self.table.columns[at].name not in named)
 
 
 class TableRules:

@@ -4,6 +4,7 @@ No value enters a query's text. Rows travel as one text array per column that is
 are cast by `Column.type`, since they may be of a virtual table or of an older shape of a real one.
 """
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,14 @@ _MODIFIED = {"numeric", "varchar", "bpchar", "bit", "varbit", "interval"}
 _MODIFIED |= {"time", "timetz", "timestamp", "timestamptz"}
 _COMMON = {"text", "bool", "int2", "int4", "int8", "float4", "float8", "date", "uuid", "jsonb"}
 _NO_EQUALITY = {"xml", "point", "polygon", "path", "box", "circle", "jsonpath"}
+# Escapes that `json` stores but that cannot be read from it: NUL, and half a surrogate pair. The
+# first group is what may stand, so that the scan keeps in step with the backslashes.
+_UNREADABLE = r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\u(?:0000|d[89a-f]..)"
+_JSON_ESCAPES = {
+    "json": (re.compile(_UNREADABLE, re.IGNORECASE), r"\ufffd"),
+    # An array's text doubles each backslash.
+    "_json": (re.compile(_UNREADABLE.replace(r"\\", r"\\\\"), re.IGNORECASE), r"\\ufffd"),
+}
 _IMAGE_OF = {"old": "before", "new": "after", "each": "row", "each_old": "before"}
 _CALL_COLUMNS = "(seq integer, tool text, arguments jsonb, is_error boolean)"
 _CHANGE_COLUMNS = "(call integer, table_name text, op text, key jsonb, before jsonb, after jsonb)"
@@ -43,6 +52,24 @@ def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def typed(column: Column, text: str) -> str:
+    """SQL that gives a column's value from its text, to be compared as the column itself is.
+
+    A domain is left off, since a stored value need not meet a constraint that came later.
+    """
+    kind = column.under_domain or column.type
+    value = text if kind == "text" else f"{text}::{kind}"
+    return f"({value} collate {column.collation})" if column.collation else value
+
+
+def _readable(column: Column, text: str | None) -> str | None:
+    """Or else one such escape would fail `to_jsonb(new)`, and the reading of any other key."""
+    if column.base not in _JSON_ESCAPES or text is None or "\\u" not in text:
+        return text
+    escapes, replacement = _JSON_ESCAPES[column.base]
+    return escapes.sub(lambda match: match[1] or replacement, text)
+
+
 def comparable(column: Column, sql: str, *, computed: bool = False) -> str:
     """Cast SQL so that `=` compares it as the column's type, with nothing rounded on the way."""
     element, suffix = column.base.removeprefix("_"), "[]" * column.base.startswith("_")
@@ -54,7 +81,7 @@ def comparable(column: Column, sql: str, *, computed: bool = False) -> str:
         return f"{sql}::pg_catalog.{quoted(element)}{suffix}"
     if element in _NO_EQUALITY:
         return f"{sql}::{column.type}::text"
-    return f"case when true then {sql}::{column.type} end"  # CASE takes a domain off
+    return f"{sql}::{column.under_domain or column.type}"
 
 
 class Builder:
@@ -88,9 +115,9 @@ class Builder:
         )
 
     def current_call(self) -> str:
-        """A join that gives `arguments` and `tool` to SQL that is about no record."""
+        """A join that gives `call` to SQL that is about no record."""
         slot = self.slot("call", lambda given: calls_json(filter(None, [given.facts.call])))
-        return f' left join jsonb_to_recordset({slot}::jsonb) "#call"{_CALL_COLUMNS} on true'
+        return f' left join jsonb_to_recordset({slot}::jsonb) "call"{_CALL_COLUMNS} on true'
 
     def statement(self, select: str) -> Statement:
         tables = []
@@ -128,13 +155,17 @@ class ChangedRows:
         return f'{self.alias}."{slot}"'
 
     def cell(self, position: int, image: str = "row") -> str:
+        column = self._table.columns[position]
+
         def text(_: Facts, change: Change) -> str | None:
             row = getattr(change, image)
-            return None if row is None else row[position]
+            return None if row is None else _readable(column, row[position])
 
-        sent, kind = self._array((image, position), text), self._table.columns[position].type
-        # The CASE keeps the NULL of a missing image away from a NOT NULL domain.
-        return sent if kind == "text" else f"case when {sent} is not null then {sent}::{kind} end"
+        sent = self._array((image, position), text)
+        if column.type == "text" or column.under_domain:
+            return typed(column, sent)
+        # A table from the ledger does not say which types are domains, and one may be NOT NULL.
+        return f"case when {sent} is not null then {typed(column, sent)} end"
 
     def images(self, expressions: Iterable[Expression], names: Sequence[str]) -> str:
         """Joins that give these expressions their `new`, `old` and so on."""
@@ -156,10 +187,10 @@ class ChangedRows:
         return f" left join lateral (select {cells}) {name} on {exists} is not null"
 
     def call(self, expressions: Iterable[Expression]) -> str:
-        """A join that gives `arguments` and `tool`: the call's own, or those of the writer."""
+        """A join that gives `call`: the selected one, or the one that wrote the record."""
         if self._table is CALLS:
             cells = (f"{self.cell(at)} as {name}" for name, at in CALLS.positions.items())
-            return f' cross join lateral (select {", ".join(cells)}) "#call"'
+            return f' cross join lateral (select {", ".join(cells)}) "call"'
         if not any(expression.uses_call for expression in expressions):
             return ""
         side = self._side
@@ -172,8 +203,8 @@ class ChangedRows:
             return str(call.seq) if (call := facts.writer(change)) else None
 
         calls = f"jsonb_to_recordset({self._builder.slot((side, 'writers'), writers)}::jsonb)"
-        joined = f'"#call".seq = {self._array("writer", seq)}::integer'
-        return f' left join {calls} "#call"{_CALL_COLUMNS} on {joined}'
+        joined = f'"call".seq = {self._array("writer", seq)}::integer'
+        return f' left join {calls} "call"{_CALL_COLUMNS} on {joined}'
 
     def source(self) -> str:
         side = self._side

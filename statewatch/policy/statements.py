@@ -172,7 +172,8 @@ def live_records(bound: BoundRule, each: Tie | None) -> Statement:
     used = _present(rule.when, rule.where, rule.check, *rule.computed.values())
     record = f"row({', '.join(map(cell, range(len(table.columns))))})::text"
     answers = query.answers(bound, cell)
-    source = f"{quoted(table.schema)}.{quoted(table.relation)} new"
+    only = "only " if table.has_heirs else ""  # each heir is read in its own columns
+    source = f"{only}{quoted(table.schema)}.{quoted(table.relation)} new"
     if any("old" in expression.images for expression in used):
         source += " cross join lateral (select new.*) old"
     if any(expression.uses_call for expression in used):

@@ -1,7 +1,7 @@
 """Just enough of PostgreSQL's syntax to splice into an author's SQL without rewriting it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, cast
 
 TokenKind = Literal["word", "quoted", "param", "literal", "symbol"]
@@ -18,6 +18,7 @@ _TOKEN = re.compile(
     |(?P<symbol>::|/\*|.)""",
     re.VERBOSE | re.DOTALL,
 )
+_PLACEHOLDER = re.compile(rf"\$(?P<number>\d+)|{_TOKEN.pattern}", re.VERBOSE | re.DOTALL)
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 _FORBIDDEN = {
     "'": "a string is not closed; add the missing '",
@@ -101,6 +102,11 @@ def tokenize(text: str) -> list[Token]:
     if last.word in ("and", "or", "not") or not (_ends_operand(last) or last.text == "*"):
         raise SqlMistake("the SQL is incomplete; finish the expression")
     return tokens
+
+
+def with_placeholders(sql: str, spell: Callable[[str], str]) -> str:
+    """A finished query with each `$n` spelt anew, but for those in strings and names."""
+    return _PLACEHOLDER.sub(lambda m: spell(m["number"]) if m["number"] else m[0], sql)
 
 
 def _ends_operand(token: Token) -> bool:

@@ -14,6 +14,7 @@ from statewatch.policy.expressions import WHOLE_ROW, Expression
 from statewatch.policy.facts import CALLS, tool_of
 from statewatch.policy.literals import Literal
 from statewatch.policy.rules import CLOSED_WORLD, TOOLS, Policy, Rule
+from statewatch.policy.upkeep import column_advice, record_advice
 
 _MAX_SHOWN = 200  # characters of one value or expression
 _MAX_LISTED = 5  # records in one sentence
@@ -161,7 +162,7 @@ class Wording:
         )
 
     def stray(self, policy: Policy, change: Change) -> Finding:
-        text = f"{self._event(change)} is neither expected nor allowed."
+        text = f"{self._event(change)} is neither expected nor allowed.{record_advice(change)}"
         return Finding("extra", policy.name, CLOSED_WORLD, text, **self._about(change))
 
     def stray_column(self, rule: Rule, change: Change, position: int) -> Finding:
@@ -169,7 +170,7 @@ class Wording:
         was = self._value(table, position, (change.before or change.row)[position])
         now = self._value(table, position, change.row[position])
         text = f"In {self.record(change)}, {name} was changed from {_shown(was)} to {_shown(now)}"
-        text += " but should have been left alone."
+        text += f" but should have been left alone.{column_advice(table, position)}"
         about = self._about(change)
         return _finding("extra", rule, text, column=name, expected=was, actual=now, **about)
 
