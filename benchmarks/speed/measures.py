@@ -139,6 +139,29 @@ def one_row(rig: Rig, effort: Effort) -> Lines:
         yield "one-row write, 1 client", _added(effort, *writes)
 
 
+def _cpu_seconds(pids: Sequence[int]) -> float:
+    return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
+
+
+def rules(rig: Rig, effort: Effort) -> Lines:
+    """CPU time of the sidecar and of its backend, which a busy machine disturbs least."""
+
+    def commits(sidecar: DemoSidecar) -> float:
+        with _connect(sidecar.gate_url, _Http(sidecar.url).open_run()) as connection:
+            [(backend,)] = connection.execute("select pg_backend_pid()")
+            for _ in range(20):  # until PostgreSQL has settled on its plans
+                _write_one_row(connection)
+            started = _cpu_seconds([sidecar.process.pid, backend])
+            for _ in range(effort.samples):
+                _write_one_row(connection)
+            return (_cpu_seconds([sidecar.process.pid, backend]) - started) * 1000 / effort.samples
+
+    sides = {str(n): partial(commits, rig.with_rules_on_accounts(n)) for n in (50, 500)}
+    few, many = interleaved(effort.rounds, sides).values()
+    times = f"{statistics.median(many):.1f} ms of CPU against {statistics.median(few):.1f} ms"
+    yield "a commit under 500 rules on its table", f"{_ratio(many, few):.1f} times 50 ({times})"
+
+
 def mcp_call(rig: Rig, effort: Effort) -> Lines:
     rig.stack.spawn("idle", str(Path(__file__).with_name("idle_server.py")), str(rig.tool_port))
     wait_for_port(rig.tool_port)
@@ -238,4 +261,16 @@ def start_up(rig: Rig, effort: Effort) -> Lines:
         sidecar.process.stop()
 
 
-ALL = [select_only, tpcb, one_row, mcp_call, bulk, other_roles, scaling, long_run, memory, start_up]
+ALL = [
+    select_only,
+    tpcb,
+    one_row,
+    rules,
+    mcp_call,
+    bulk,
+    other_roles,
+    scaling,
+    long_run,
+    memory,
+    start_up,
+]

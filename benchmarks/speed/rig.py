@@ -42,6 +42,7 @@ require:
     check: exists (select 1 from pgbench_branches b where b.bid = new.bid)
 """
 _OTHER_RULE = "  - {{name: other-{0}, table: other_{0}, check: new.n >= 0}}\n"
+_ACCOUNT_RULE = "  - {{table: pgbench_accounts, check: new.abalance - old.abalance < 5000 + {0}}}\n"
 _OTHER_TABLES = """
 do $$ begin for n in 1..{} loop
     execute format('create table other_%s (id int primary key, n int, note text)', n);
@@ -102,8 +103,13 @@ class Rig:
     def many_tables(self) -> DemoSidecar:
         return self.serve(self._database("tables", _OTHER_TABLES.format(2000)))
 
+    def with_rules_on_accounts(self, count: int) -> DemoSidecar:
+        """Each rule has SQL of its own, on the table that a one-row write changes."""
+        rules = "".join(_ACCOUNT_RULE.format(n) for n in range(count))
+        return self.serve(self.gated, f"name: bench\nmode: enforce\nrequire:\n{rules}")
+
     def serve(self, database: DemoDatabase, policy: str = POLICY) -> DemoSidecar:
-        path = self.stack.folder / f"{database.name}-policy.yaml"
+        path = self.stack.folder / f"{database.name}-policy-{len(policy)}.yaml"
         path.write_text(policy)
         servers = {"idle": {"url": f"http://127.0.0.1:{self.tool_port}/mcp"}}
         return self.stack.serve(database, policies=[path], mcp=servers)

@@ -73,6 +73,25 @@ class Guards:
         if rule.check or bound.compared:
             self._ask(binding, rule, bound, subjects, only_faulty=True)
 
+    def screen(
+        self, binding: Binding, bounds: tuple[BoundRule, ...], changes: Sequence[Change]
+    ) -> None:
+        """Judge many rules with one query, and one by one only if that is not content."""
+        if not (subjects := bounds[0].candidates(changes)):
+            return
+
+        def one_by_one() -> None:
+            for bound in bounds:
+                self.judge(binding, bound, subjects)
+
+        statement = binding.once(("screen", bounds), partial(statements.screening, bounds))
+        # A deleted record fails a `computed` whatever SQL makes of it.
+        deleted = any(b.compared for b in bounds) and any(c.after is None for c in subjects)
+        if deleted or self._inquiry.facts.unset(statement.params):
+            one_by_one()
+        else:
+            self._inquiry.screen(statement, subjects, one_by_one)
+
     def judge_assertion(self, binding: Binding, rule: Rule) -> None:
         if self._inquiry.can_judge(rule):
             self._ask(binding, rule, None, (), only_faulty=True)

@@ -39,12 +39,20 @@ class _Asked(NamedTuple):
     also: Sequence[Rule]  # whose SQL is in the query too
 
 
+class _Screen(NamedTuple):
+    """A query that stands for many rules, and finds no row if all of them are content."""
+
+    query: Query
+    otherwise: Callable[[], None]  # asks each of them
+
+
 class Inquiry:
     def __init__(self, facts: Facts, wording: Wording, reader: Reader) -> None:
         self.facts, self.wording, self.reader = facts, wording, reader
         self.judgement = Judgement()
         self.failed: set[Rule] = set()
         self._waiting: list[_Asked] = []
+        self._screens: list[_Screen] = []
 
     def fail(self, rule: Rule, reason: str, error: QueryFailed | None = None) -> None:
         if rule not in self.failed:
@@ -92,11 +100,33 @@ class Inquiry:
         also: Sequence[Rule] = (),
     ) -> None:
         """Queue a query. `then` gets its rows, unless the rule fails, and may ask for more."""
+        self._waiting.append(_Asked(rule, self._query(statement, subjects, each), then, also))
+
+    def screen(
+        self, statement: Statement, subjects: Sequence[Change], otherwise: Callable[[], None]
+    ) -> None:
+        """Queue a query for many rules. `otherwise` is called if it finds a row, or fails."""
+        self._screens.append(_Screen(self._query(statement, subjects, ()), otherwise))
+
+    def _query(
+        self, statement: Statement, subjects: Sequence[Change], each: Sequence[Change]
+    ) -> Query:
         inputs = Inputs(self.facts, subjects, each)
-        query = Query(statement.sql, [slot(inputs) for slot in statement.slots])
-        self._waiting.append(_Asked(rule, query, then, also))
+        return Query(statement.sql, [slot(inputs) for slot in statement.slots])
+
+    async def _settle_screens(self) -> None:
+        screens, self._screens = self._screens, []
+        try:
+            results = await self.reader.read([screen.query for screen in screens])
+            doubted = [screen for screen, rows in zip(screens, results, strict=True) if rows]
+        except QueryFailed:
+            doubted = screens  # their own queries will show whose failure it is
+        for screen in doubted:
+            screen.otherwise()
 
     async def settle(self) -> None:
+        if self._screens:
+            await self._settle_screens()
         while batch := [asked for asked in self._waiting if asked.rule not in self.failed]:
             try:
                 results = await self.reader.read([asked.query for asked in batch])

@@ -67,8 +67,8 @@ class Judge:
     ) -> Judgement:
         """Judge one transaction's changes, which are not yet in `run.changes`.
 
-        Unless a rule has a `lock` or is near its `count`, that takes at most one batch of queries,
-        none of which returns a row if all is well.
+        Unless a rule has a `lock` or is near its `count`, that takes one batch of queries, and one
+        more for screens. None of them returns a row if all is well.
         """
         inquiry, bindings = self._inquiry(reader, call, changes), self._bindings()
         if not changes or not bindings:
@@ -80,8 +80,11 @@ class Judge:
         for binding in bindings:
             inquiry.report(binding.commit_problems)
             for table, subjects in groups.items():
-                for bound in binding.table(table).at_once:
+                rules = binding.table(table)
+                for bound in rules.unscreened:
                     guards.judge(binding, bound, subjects)
+                for bounds in rules.screens:
+                    guards.screen(binding, bounds, subjects)
             for rule in binding.book.assertions:
                 if not rule.at_end:
                     guards.judge_assertion(binding, rule)

@@ -22,6 +22,9 @@ from statewatch.policy.rules import Policy, Rule, Selector, is_glob, matches
 
 _T = TypeVar("_T")
 _MAX_COMPILED = 20_000  # a backtest meets ever new shapes of its tables
+# How many rules share one query. For a few it gains nothing; and when it finds something, each of
+# its rules is asked again.
+_FEWEST_SCREENED, _MOST_SCREENED = 8, 50
 _OPS = ("insert", "update", "delete")
 
 
@@ -209,6 +212,9 @@ class TableRules:
     def __init__(self, rules: Sequence[BoundRule]) -> None:
         guards = [bound for bound in rules if bound.rule.section in ("require", "approve")]
         self.at_once = [bound for bound in guards if not bound.rule.at_end]
+        self.screens = _screens(self.at_once)
+        screened = {bound for screen in self.screens for bound in screen}
+        self.unscreened = [bound for bound in self.at_once if bound not in screened]
         self.at_end = [bound for bound in guards if bound.rule.at_end]
         self.locking = [b for b in guards if b.rule.lock and b.rule.policy.mode == "enforce"]
         grouped = defaultdict(list)
@@ -219,6 +225,24 @@ class TableRules:
 
     def world(self, policy: Policy) -> "World":
         return self._worlds.get(policy, _NO_RULES)
+
+
+def _screens(rules: Sequence[BoundRule]) -> list[tuple[BoundRule, ...]]:
+    """Groups of rules that SQL alone decides, on the same changes, and that can share a query."""
+    groups: dict[Hashable, list[BoundRule]] = defaultdict(list)
+    for bound in rules:
+        rule = bound.rule
+        asks = bound.needs_sql or rule.when or bound.compared or (rule.check and not rule.forbids)
+        if asks and not (bound.problems or bound.key or bound.values or rule.for_each):
+            # A param's type is its policy's affair.
+            company = rule.policy if rule.params else rule.policy.mode
+            groups[company, bound.selector.ops].append(bound)
+    return [
+        tuple(group[start : start + _MOST_SCREENED])
+        for group in groups.values()
+        if len(group) >= _FEWEST_SCREENED
+        for start in range(0, len(group), _MOST_SCREENED)
+    ]
 
 
 class World:

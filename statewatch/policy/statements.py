@@ -24,8 +24,8 @@ def _where(conditions: Iterable[str]) -> str:
 class _Query:
     """One rule's query over the rows of its table and of its `for_each`, if it has them."""
 
-    def __init__(self, rule: Rule, each: Tie | None) -> None:
-        self.rule, self.builder = rule, Builder(rule.policy)
+    def __init__(self, rule: Rule, each: Tie | None, builder: Builder | None = None) -> None:
+        self.rule, self.builder = rule, builder or Builder(rule.policy)
         self._each = each
         self._each_rows = ChangedRows(self.builder, each.table, "each") if each else None
         # What tells one repetition of the rule from another.
@@ -124,6 +124,28 @@ def selected(rule: Rule, bound: BoundRule | None, each: Tie | None, only_faulty:
         select = f"select * from ({select} offset 0) found(i, j, {names})"
         select += f" where coalesce({names}) is not null"
     return query.builder.statement(select)
+
+
+def screening(bounds: Sequence[BoundRule]) -> Statement:
+    """One row if any of these rules has something to say about any subject.
+
+    They have no `for_each`, and those with params are of one policy. Each gets a subquery of its
+    own, so that a name means in it what it would in the rule's own query.
+    """
+    builder = Builder(bounds[0].rule.policy)
+    rows = ChangedRows(builder, bounds[0].table, "subjects")
+    tests = []
+    for bound in bounds:
+        rule, query = bound.rule, _Query(bound.rule, None, builder)
+        selects = " and ".join(query.sql(rule.when) + query.selection(bound, rows.cell)) or "true"
+        objects = f"coalesce({', '.join(query.answers(bound, rows.cell))}) is not null"
+        if rule.section == "approve":
+            objects = "true"
+        scope = rows.images(rule.expressions, ("old", "new")) + rows.call(rule.expressions)
+        # CASE keeps the check from being evaluated on rows that the rule does not select.
+        condition = f"case when {selects} then {objects} end"
+        tests.append(f"exists (select from {_ONE_ROW}{scope} where {condition} offset 0)")
+    return builder.statement(f"select '' from {rows.source()} where {' or '.join(tests)} limit 1")
 
 
 def instances(rule: Rule, each: Tie | None) -> Statement:
