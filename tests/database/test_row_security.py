@@ -1,5 +1,7 @@
 """Rules see the rows that row security hides from the agent, and the agent still does not."""
 
+import re
+
 import psycopg
 import pytest
 from psycopg import errors
@@ -124,6 +126,24 @@ def test_check_says_which_rules_cannot_see_and_why(sidecar, tmp_path, role):
     assert [mistakes(app, tmp_path, source, url) for source in WORKING] == [""] * len(WORKING)
     assert "its restrictive policy" in mistakes(app, tmp_path, "restricted", url)
     assert "read public.forced itself" in mistakes(app, tmp_path, "owners", url)
+
+
+def test_doctor_names_just_those_rules(sidecar):
+    result = statewatch("doctor", "--config", sidecar.config_file)
+    hidden = re.findall(r"row security hides rows of (\S+)", result.stdout)
+    assert (result.exit_code, sorted(hidden)) == (1, ["public.owners", "public.restricted"])
+
+
+def test_a_test_case_sees_the_rows_of_a_forced_table(sidecar, tmp_path):
+    (tmp_path / "policy.yaml").write_text(freeze("forced"))
+    (tmp_path / "policy_test.yaml").write_text("""
+cases:
+- name: frozen by another tenant
+  calls: [{tool: solve, sql: update tickets set status = 'solved' where id = 2}]
+  findings: [require-tickets]
+""")
+    result = statewatch("policy", "test", tmp_path, "--database", sidecar.app.owner_url)
+    assert result.exit_code == 0, result.stdout
 
 
 def test_row_security_that_came_after_init_is_an_error_until_init(sidecar, tmp_path):
