@@ -59,6 +59,8 @@ class Limits(_Section):
     """One tool call."""
     grace_seconds: Seconds = 10
     """How long a cancelled or timed-out call keeps the turn while its server has not answered."""
+    late_seconds: Seconds = 120
+    """How long after that such a call may still write, so that other runs' writes are in doubt."""
     idle_seconds: Seconds = 1800
     """Quiet time, with nothing in flight, before a run ends."""
     held_seconds: Seconds = 120

@@ -24,12 +24,16 @@ class LiveCases:
     def __init__(self, suite, app, sidecar):
         self.suite, self.app, self.sidecar = suite, app, sidecar
         self.owner = psycopg.connect(app.owner_url, autocommit=True)
-        self.owner.execute("set timezone = 'UTC'; set synchronous_commit = off")
+        self.owner.execute(
+            "set timezone = 'UTC'; set search_path = setup, public"
+        )  # for its helpers
         listed = "select oid::regclass::text from pg_class where relkind = 'r' and relnamespace = "
         self.tables = [name for (name,) in self.owner.execute(f"{listed} 'public'::regnamespace")]
 
     def play(self, case):
         self.owner.execute(f"truncate {', '.join(self.tables)} restart identity")
+        self.owner.execute("drop schema if exists setup cascade; create schema setup")
+        self.owner.execute("grant usage on schema setup to public")
         for start in (self.suite.spec, case):
             self._prepare(start)
         params = as_json(self.suite.spec.params | case.params)
@@ -53,7 +57,7 @@ class LiveCases:
                     "select {1} from json_populate_record(null::{0}, %s)"
                 ).format(sql.Identifier(table), columns)
                 self.owner.execute(insert, [jsontext.dumps(as_json(row)).decode()])
-        self.owner.execute(start.setup.replace("create function", "create or replace function"))
+        self.owner.execute(start.setup)
         serials = (
             "select pg_get_serial_sequence(table_name, column_name), table_name, column_name "
             "from information_schema.columns where table_schema = 'public' "
@@ -69,6 +73,7 @@ class LiveCases:
             return
         failed = True
         with suppress(psycopg.Error), self.sidecar.connect() as connection:
+            connection.execute("set search_path = public, setup")
             for transaction in written.sql:
                 connection.execute(transaction)
             failed = False
