@@ -76,13 +76,17 @@ class Session(Pump):
     def _parse(self, message: bytes) -> Work | None:
         tx, split = self.tx, message.index(0, 5)
         name, definition = message[5:split][:_NAME_BYTES], message[split + 1 :]
-        statement = (*self._analyse(definition[: definition.index(0)]), EMPTY)[0]
+        statements = self._analyse(definition[: definition.index(0)])
+        statement = statements[0] if statements else EMPTY
         # Preparing alone begins no visit to a held run, unless it may name a temporary table there.
         runs_now = self._next_is(wire.BIND) or not self.client.own.steps.trusted
         if runs_now and self.mover.must_move(statement):
             return self._again_after(self.mover.move(statement), message)
         if name.startswith(PREFIX):
             self.client.own.steps.trusted = False
+        if statement.is_rewritten and len(statements) == 1:
+            definition = statement.text + definition[definition.index(0) :]
+            message = wire.parse(name, definition)
         undo = self._prepared.change(tx.backend, name, Prepared(statement, definition))
         tx.backend.send(message, Request(undo=undo))
         return None
@@ -214,6 +218,7 @@ class Session(Pump):
             self.mover.must_move(statement)
             or tx.block.now is Block.WRAPPED
             or traits.prepared is not None
+            or statement.is_rewritten
         ):
             return False
         if traits.kind in CONTROL:

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from statewatch.gate import lexer
+from statewatch.gate.existing import unless_existing
 from statewatch.gate.steps import cells
 
 _CACHED_BYTES = 4096
@@ -59,6 +60,7 @@ class ClientStatement(NamedTuple):
     # From SET LOCAL statewatch.run or set_config; `$n` stands for a parameter.
     run: str | None = None
     trace_id: str | None = None  # from a sqlcommenter comment
+    is_rewritten: bool = False  # `text` is to be sent instead of what the client wrote
 
 
 # What Bind may name without the gate having seen it parsed.
@@ -131,9 +133,12 @@ def _analyse(sql: bytes, standard_strings: bool, encoding: str) -> tuple[ClientS
         traits = _traits_cached(skeleton) if len(skeleton) <= _CACHED_BYTES else _traits(skeleton)
         run = _RUN_TAG.search(text) if traits.kind is Nature.SETTING else None
         trace = _TRACE_TAG.search(lexed.comments) if lexed.comments else None
-        found.append(
-            ClientStatement(traits, text, run and run[1].decode(), trace and trace[1].decode())
+        statement = ClientStatement(
+            traits, text, run and run[1].decode(), trace and trace[1].decode()
         )
+        if traits.verb in (b"create", b"alter") and (block := unless_existing(text, skeleton)):
+            statement = statement._replace(text=block, is_rewritten=True)
+        found.append(statement)
     return tuple(found)
 
 
