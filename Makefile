@@ -53,7 +53,7 @@ replay: .venv/.runtime
 	$(WITH_POSTGRESQL) $(BIN)/python -m benchmarks.replay "$(STATEWATCH_CORPUS)" $(ARGS)
 
 bench: .venv/.development
-	bash tools/install-pgbouncer.sh
+	bash tools/install/pgbouncer.sh
 	$(WITH_POSTGRESQL) $(BIN)/python -m benchmarks.speed $(ARGS)
 
 drill: .venv/.development

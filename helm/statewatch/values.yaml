@@ -10,6 +10,8 @@ database:
   name: app
   role: agent # the gated login, used by the agent alone
   schemas: [public]
+  tables: [] # globs for init --table
+  exclude: [] # and for init --exclude
   urlSecret: {name: statewatch, key: database-url} # as that role
   ledgerUrlSecret: {name: statewatch, key: ledger-url} # as statewatch_ledger
   # Files that the URLs name, such as a CA certificate, for the sidecar, init and the console.

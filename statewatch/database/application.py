@@ -70,7 +70,8 @@ class ApplicationDatabase:
         self.dialect = Dialect(search_path(self.catalog.schemas))
         self.unhiding = Unhiding()
         self.unwatched: Sequence[str] = ()  # tables that the role can write without capture
-        self._remedies: dict[str, str] = {}  # by table, until the catalog changes
+        self._excluded: set[int] = set()  # tables that are left unwatched on purpose
+        self._remedies: dict[str, str] = {}  # commands by table, until the catalog changes
         self.reads_may_write = False
         self.reachable = True
 
@@ -119,7 +120,7 @@ class ApplicationDatabase:
             if version == self._version and not always:
                 return
             (schemas,) = await _one(connection, "select statewatch.watched_schemas()::text[]")
-            excluded, self.unwatched = await coverage.read_gaps(connection)
+            excluded, unwatched = await coverage.read_gaps(connection)
             self._relations = await read_relations(connection, self._relations)
             # A rule on an excluded table could never apply, so policies do not get to name one.
             watched = {oid: one for oid, one in self._relations.items() if oid not in excluded}
@@ -129,6 +130,7 @@ class ApplicationDatabase:
             self.dialect = await read_dialect(connection, catalog.schemas)
             (has_reader,) = await _one(connection, _HAS_READER)
             self.unhiding.reset(self.dialect.search_path.decode() if has_reader else None)
+            self._excluded, self.unwatched = excluded, unwatched
             self._remedies.clear()
             (self.reads_may_write,) = await _one(connection, _HIDDEN_CALLS)
             self._version = version
@@ -140,12 +142,16 @@ class ApplicationDatabase:
                 async with self.own.use() as connection:
                     if found := await coverage.read_remedy(connection, table):
                         self._remedies[table] = found
-        return self._remedies.get(table, "The owner must run statewatch init")
+        return f"The tables' owner must run `{self._remedies.get(table, 'statewatch init')}`"
 
     async def changes(self, images: Sequence[Images]) -> list[Change]:
         """The caller's transaction has these tables locked, so the catalog cannot move on."""
         known = self._relations
-        if all(oid in known and known[oid].signature == signature for oid, signature, *_ in images):
+        # Rows of an excluded table show that it has been given capture since.
+        if all(
+            oid in known and known[oid].signature == signature and oid not in self._excluded
+            for oid, signature, *_ in images
+        ):
             with suppress(ValueError):
                 return changes_from(images, known)
         try:

@@ -4,7 +4,7 @@ from statewatch.database.connections import SyncConnection
 from statewatch.database.schema import SchemaState
 
 _PUBLICATIONS = "select pubname from pg_publication where puballtables order by 1"
-# Logins that can dump the database today through grants, which a new schema will lack.
+# Logins that can dump the database today through grants, which new tables will lack.
 _DUMPERS = """
 with tables as (
     select oid from pg_class where oid >= 16384 and relkind = 'r' and relpersistence <> 't'
@@ -19,25 +19,26 @@ order by 1
 
 
 def cautions(connection: SyncConnection, state: SchemaState, role: str) -> list[str]:
+    if not state.due:
+        return []
     found = []
     publications = [name for (name,) in connection.execute(_PUBLICATIONS)]
-    if publications and state.due:
+    if publications:
         found.append(
             f"The publication {', '.join(publications)} is for all tables, so the ledger is "
             "published too, with the rows that it records. In Debezium, add statewatch to "
             "schema.exclude.list. A PostgreSQL subscriber stops until it has the same tables: "
             'see "Backups and replication" in docs/database.md.'
         )
-    if state.applied is not None:
-        return found
-    found.append(
-        "The triggers call a function in the schema statewatch. To restore a dump that leaves it "
-        'out (pg_dump -n or -t), see "Backups and replication" in docs/database.md.'
-    )
+    if state.applied is None:
+        found.append(
+            "The triggers call a function in the schema statewatch. To restore a dump that leaves "
+            'it out (pg_dump -n or -t), see "Backups and replication" in docs/database.md.'
+        )
     names = {"gated": role, "keeper": state.keeper}
     if dumpers := [name for (name,) in connection.execute(_DUMPERS, names)]:
         found.append(
-            f"pg_dump as {', '.join(dumpers)} will be refused the schema statewatch. For a role "
-            "that takes backups, run: GRANT pg_read_all_data TO ROLE;"
+            f"pg_dump as {', '.join(dumpers)} will be refused statewatch's new tables. For a "
+            "role that takes backups, run: GRANT pg_read_all_data TO ROLE;"
         )
     return found

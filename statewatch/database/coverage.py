@@ -64,19 +64,20 @@ where nspname = any (%(schemas)s) and prosecdef and prorettype <> 'trigger'::reg
 
 
 def init_command(role: str, *flags: str) -> str:
-    command = shlex.join(["statewatch", "init", "--database", "OWNER_URL", "--role", role, *flags])
-    return f"As the tables' owner, run: {command}"
+    return f"As the tables' owner, run: {_command(role, flags)}"
 
 
-def remedy(table: InventoryItem, role: str, schemas: Sequence[str]) -> str:
-    """How a write to a table without capture comes to pass."""
+def _command(role: str, flags: Sequence[str]) -> str:
+    return shlex.join(["statewatch", "init", "--database", "OWNER_URL", "--role", role, *flags])
+
+
+def _remedy_flags(table: InventoryItem, schemas: Sequence[str]) -> list[str]:
+    """The flags of the `init` after which a write to a table without capture passes."""
     if not (table.can_have_capture and table.is_keepers):
-        exclude = init_command(role, "--exclude", glob_for(*table.root))
-        return f"It cannot be watched, but it can be left unwatched on purpose. {exclude}"
+        return ["--exclude", glob_for(*table.root)]
     if table.schema in schemas:
-        return init_command(role)
-    every_table = glob_for(table.schema) + ".*"
-    return init_command(role, "--schema", table.schema, "--no-grant", every_table)
+        return []
+    return ["--schema", table.schema, "--no-grant", glob_for(table.schema) + ".*"]
 
 
 async def read_gaps(connection: Connection) -> tuple[set[int], list[str]]:
@@ -88,12 +89,12 @@ async def read_gaps(connection: Connection) -> tuple[set[int], list[str]]:
 
 
 async def read_remedy(connection: Connection, table: str) -> str | None:
-    """For the gated role's connection. `table` is spelt as in SQL."""
+    """The command after which a write to `table` passes. For the gated role's connection."""
     gating = await _gating(connection)
     rows = await (await connection.execute(INVENTORY, [trigger_name(gating["role"])])).fetchall()
     for item in map(InventoryItem._make, rows):
         if item.qualified == table:
-            return remedy(item, **gating)
+            return _command(gating["role"], _remedy_flags(item, gating["schemas"]))
     return None
 
 
@@ -124,9 +125,11 @@ def coverage_problems(
         table = write.table
         if table.is_table and not table.has_capture and table.oid not in excluded:
             causes[table.oid] = f", and {write.cause} leads to one"
-    return [
-        f"The table {item.qualified} has no capture, so a write to it cannot be judged"
-        f"{causes[item.oid]}. {remedy(item, role, schemas)}"
-        for item in inventory
-        if item.oid in causes
-    ]
+    problems = []
+    for item in inventory:
+        if item.oid in causes:
+            flags = _remedy_flags(item, schemas)
+            lack = f"The table {item.qualified} has no capture, so a write to it cannot be judged"
+            why = "It cannot be watched, so exclude it. " if "--exclude" in flags else ""
+            problems.append(f"{lack}{causes[item.oid]}. {why}{init_command(role, *flags)}")
+    return problems

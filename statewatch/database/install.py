@@ -17,7 +17,6 @@ from statewatch.database import reading_role, schema, watching
 from statewatch.database.cautions import cautions
 from statewatch.database.connections import SyncConnection, connect
 from statewatch.database.inventory import InventoryItem, read_inventory
-from statewatch.database.reach import Reach
 from statewatch.database.schema import LEDGER_ROLE, SchemaState
 from statewatch.database.selection import TableChoice, TableGlob, glob_for
 from statewatch.database.stages import (
@@ -273,21 +272,15 @@ class _Planner:
         return choice
 
     def _sparing_trails(self, choice: TableChoice, earlier: TableChoice) -> TableChoice:
-        """An audit trail is watched, and the role gets no right on it."""
-        new = [name for name in choice.schemas if name not in (*earlier.schemas, "public")]
-        if not new or len(choice.schemas) == 1:
-            return choice
-        reach = Reach(self._connection, self._inventory, choice.schemas)
-        tables = watching.watched_tables(self._inventory, choice)
+        """The choice with a --no-grant for each audit trail."""
         spared = set()
-        for trail in watching.trails(reach, tables, new):
-            if earlier.schemas:  # the schema is added for the trail's sake
+        for trail in watching.new_trails(self._connection, self._inventory, choice):
+            if earlier.schemas and trail.schema not in earlier.schemas:  # added for the trail
                 spared.add(glob_for(trail.schema) + ".*")
             else:
                 spared.add(glob_for(*trail.root))
         self._notes += [
-            f"A SECURITY DEFINER trigger writes to {text}, so that gets capture, and "
-            f"{self._role} gets no right on it."
+            f"A SECURITY DEFINER trigger writes to {text}, so {self._role} gets no right on it."
             for text in sorted(spared)
         ]
         return choice.adding(globs=[TableGlob.parse("no-grant", text) for text in spared])

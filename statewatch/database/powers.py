@@ -35,14 +35,15 @@ with me as (
 ), tables as (
     select c.*, nspname = 'statewatch' as ledger, nspname = any (%(schemas)s) or c.oid in (
         select tgrelid from pg_trigger where tgname ~ '^statewatch_[0-9a-f]{12}$'
-    ) as watched
+    ) as watched,
+    -- TRUNCATE on an excluded table would still reach its children by inheritance.
+    c.oid = any (%(excluded)s::oid[]) and not (relkind = 'r' and relhassubclass) as excluded,
+    c.oid in (
+        select objid from pg_depend where classid = 'pg_class'::regclass and deptype = 'e'
+    ) as of_extension
     from pg_class c join pg_namespace n on n.oid = c.relnamespace
     where c.oid >= 16384 and relpersistence <> 't'
         and (relkind in ('r', 'p', 'f') or nspname = 'statewatch')
-        -- TRUNCATE on an excluded table would still reach its children by inheritance.
-        and (c.oid <> all (%(excluded)s::oid[]) or relkind = 'r' and relhassubclass)
-), extensions as (
-    select objid from pg_depend where classid = 'pg_class'::regclass and deptype = 'e'
 ), powers (kind, holder, object) as (
     select 'superuser', oid, '' from mine where rolsuper
     union all select 'owner', relowner, oid::regclass::text from tables where watched
@@ -61,11 +62,13 @@ with me as (
         'pg_read_all_data', 'pg_write_all_data', 'statewatch_ledger',
         'rds_superuser', 'rds_replication', 'cloudsqlsuperuser', 'azure_pg_admin', 'neon_superuser'
     )
-    union all select case when oid in (table extensions) then 'extension' else privilege_type end,
+    union all select case when of_extension then 'extension' else privilege_type end,
             grantee, oid::regclass::text
         from tables, aclexplode(relacl)
-        where not ledger and (privilege_type = 'TRIGGER' and watched
-            or privilege_type = 'TRUNCATE' and grantee <> relowner)
+        where not ledger and (
+            privilege_type = 'TRIGGER' and watched and not (excluded and of_extension)
+            or privilege_type = 'TRUNCATE' and grantee <> relowner and not excluded
+        )
     union all select 'create', grantee, oid::regnamespace::text from schemas, aclexplode(nspacl)
         where privilege_type = 'CREATE'
     union all select 'parameter', grantee, parname from pg_parameter_acl, aclexplode(paracl)
@@ -105,7 +108,7 @@ _EXPLANATIONS = {
         "Run: REVOKE TRIGGER ON {tables} FROM {holder};",
     ),
     # Their rights are the extension's to give, and often beyond the owner's to take away.
-    "extension": ("may TRUNCATE {some}, which an extension keeps", "{exclude}"),
+    "extension": ("has TRUNCATE or TRIGGER on {some}, of an extension", "{exclude}"),
     "create": (
         "may create objects in schema {some}, and so change what policy SQL means",
         "Run: REVOKE CREATE ON SCHEMA {all} FROM {holder};",

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from statewatch.core.errors import BadInput
+from statewatch.database.connections import SyncConnection
 from statewatch.database.inventory import InventoryItem, trigger_name
 from statewatch.database.reach import Reach
 from statewatch.database.selection import ANY_NAME, TableChoice, TableGlob, exactly
@@ -57,16 +58,27 @@ def with_tables(
     return choice
 
 
-def trails(
-    reach: Reach, tables: Sequence[InventoryItem], new_schemas: Sequence[str]
+def new_trails(
+    connection: SyncConnection, inventory: Sequence[InventoryItem], choice: TableChoice
 ) -> list[InventoryItem]:
-    """The new schemas' tables that a definer trigger of another schema writes: audit trails."""
-    found = []
-    for schema in new_schemas:
-        for write in reach.writes(table for table in tables if table.schema != schema):
-            if write.by_definer and write.table.is_table and write.table.schema == schema:
-                found.append(write.table)
-    return found
+    """Audit trails that the role is about to be granted: tables that a definer trigger writes.
+
+    Such triggers also keep up tables that an agent has to write itself. So a table counts only if
+    it is excluded, or lies apart from both `public` and the trigger's own table.
+    """
+    watched = watched_tables(inventory, choice)
+    new = [item for item in grantable(inventory, choice) if item.is_table and not item.has_capture]
+    excluded = {table.oid for table in new if choice.leaves_out(*table.root)}
+    schemas = {table.schema for table in new} - {"public"} if len(choice.schemas) > 1 else set()
+    if not (excluded or schemas):
+        return []
+    reach = Reach(connection, inventory, choice.schemas)
+    writes = [write for write in reach.writes(watched) if write.table.oid in excluded]
+    for schema in schemas:
+        from_outside = reach.writes(table for table in watched if table.schema != schema)
+        writes += [write for write in from_outside if write.table.schema == schema]
+    trails = {write.table.oid for write in writes if write.by_definer}
+    return [table for table in new if table.oid in trails]
 
 
 def trigger_stages(

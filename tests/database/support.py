@@ -1,3 +1,7 @@
+import re
+import shlex
+import subprocess
+
 import psycopg
 
 TICKETS = "create table tickets (id serial primary key, status text);"
@@ -26,3 +30,16 @@ def direct_write(url, statement):
     except psycopg.errors.InsufficientPrivilege:
         return "denied"
     return "committed"
+
+
+def advised_flags(text):
+    """The flags of each `statewatch init` that a message advises, past --database and --role."""
+    commands = re.findall(r"statewatch init --database OWNER_URL --role \w+([^`\n]*)", text)
+    return [shlex.split(command) for command in commands]
+
+
+def program(app, name, *arguments, **options):
+    """Run one of PostgreSQL's programs, which has to succeed without a complaint."""
+    done = subprocess.run([app.cluster.programs / name, *arguments], capture_output=True, **options)
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    return done.stdout

@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import socket
 
 import asyncpg
 import psycopg
@@ -14,7 +15,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from statewatch.database.cluster import Cluster
 from statewatch.gate.upstream import LoginFailed, Upstream
 from tests.gate.shop import POLICY, SCHEMA, blocked
-from tests.support.application import Application
+from tests.support.application import PASSWORD, Application
 from tests.support.sidecar import eventually, statewatch
 
 RULES = b"""
@@ -137,6 +138,10 @@ def test_scram_and_tls_on_the_listener(make_app, serve, tmp_path):
         connection.execute("insert into accounts values (1, 1)")
         connection.cancel_safe()
         assert len(connection.execute("select repeat('x', 5000000)").fetchone()[0]) == 5_000_000
+    direct = {"sslnegotiation": "direct", "channel_binding": "require"}
+    with sidecar.connect(password="sésame", **direct, **strict) as connection:
+        connection.cancel_safe()
+        assert connection.execute("select 1").fetchone() == (1,)
 
     async def without_channel_binding():
         connection = await asyncpg.connect(sidecar.gate_url, password="sésame", ssl="require")
@@ -169,3 +174,62 @@ def test_a_server_on_a_unix_socket(serve):
             with blocked():
                 connection.execute("update accounts set balance = -1")
         sidecar.stop()
+
+
+def test_a_rotated_password_file_counts_at_the_next_login(make_app, serve, tmp_path):
+    app, passfile = make_app(SCHEMA), tmp_path / "pgpass"
+    passfile.write_text(f"*:*:*:{app.role}:{PASSWORD}\n")
+    passfile.chmod(0o600)
+    sidecar = serve(app, database=make_conninfo(app.agent_url, password="", passfile=passfile))
+    sidecar.connect().close()
+    app.sql(f"alter role {app.role} password 'next token'")
+    passfile.write_text(f"*:*:*:{app.role}:next token\n")
+    sidecar.connect().close()
+
+
+@pytest.mark.parametrize(
+    ("text", "mode", "accepted"),
+    [
+        ("127.0.0.1:{port}:postgres:by_password:pw", 0o600, True),
+        ("# *:*:*:*:no\nother:*:*:*:no\n*:1:*:*:no\n*:*:*:by_pass:no\n*:*:*:*:pw\r\n", 0o600, True),
+        ("*:*:post\\gres:*:p\\w:ignored", 0o400, True),
+        ("*:*:*:*:first\n*:*:*:*:pw", 0o600, False),
+        ("\\*:*:*:*:pw", 0o600, False),
+        ("*:*:*:*:pw", 0o640, False),
+    ],
+)
+def test_the_password_file_means_what_it_means_to_libpq(secure, tmp_path, text, mode, accepted):
+    (passfile := tmp_path / "pgpass").write_text(text.format(port=secure.port))
+    passfile.chmod(mode)
+    options = conninfo_to_dict(secure.url("postgres", "by_password"), passfile=str(passfile))
+    del options["password"]
+    assert by_the_gate(options) == by_libpq(options) == accepted
+
+
+@pytest.mark.by_version  # PostgreSQL takes direct TLS from version 17 on
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"sslnegotiation": "direct"},
+        {"ssl_max_protocol_version": "TLSv1.2"},
+    ],
+)
+def test_tls_options_mean_what_they_mean_to_libpq(secure, more):
+    options = conninfo_to_dict(secure.url(), sslmode="require", **more)
+    assert by_the_gate(options) == by_libpq(options)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux's TCP settings")
+def test_keepalive_options_reach_the_socket(cluster):
+    given = {"keepalives_idle": "7", "keepalives_interval": "8", "keepalives_count": "9"}
+    settings = ["TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_USER_TIMEOUT"]
+
+    async def log_in():
+        options = conninfo_to_dict(cluster.url(), tcp_user_timeout="5000", **given)
+        backend, _ = await Upstream(options).connect({})
+        end = backend.transport.get_extra_info("socket")
+        found = [end.getsockopt(socket.IPPROTO_TCP, getattr(socket, name)) for name in settings]
+        backend.close()
+        return found
+
+    assert asyncio.run(log_in()) == [7, 8, 9, 5000]

@@ -38,6 +38,14 @@ spec:
             - --schema
             - {{ quote . }}
             {{- end }}
+            {{- range .Values.database.tables }}
+            - --table
+            - {{ quote . }}
+            {{- end }}
+            {{- range .Values.database.exclude }}
+            - --exclude
+            - {{ quote . }}
+            {{- end }}
           env:
             {{- include "statewatch.secretEnv" (dict
               "STATEWATCH_DATABASE" .Values.init.ownerUrlSecret

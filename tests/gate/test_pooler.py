@@ -1,0 +1,120 @@
+"""PgBouncer between the sidecar and PostgreSQL."""
+
+import os
+import shutil
+import socket
+import subprocess
+import threading
+
+import psycopg
+import pytest
+from psycopg.conninfo import make_conninfo
+
+from statewatch.database.cluster import free_port
+from tests.gate.shop import POLICY, SCHEMA, blocked
+from tests.support.application import PASSWORD
+from tests.support.sidecar import eventually, statewatch
+
+pytestmark = pytest.mark.programs
+
+# The alias `mapped` takes any login for the gated role, as Supabase's pooler does `role.project`.
+CONFIG = """
+[databases]
+session = {server} pool_mode=session
+transaction = {server} pool_mode=transaction
+mapped = {server} pool_mode=session user={role} password={password}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = {users}
+"""
+
+
+@pytest.fixture(scope="module")
+def app(make_module_app):
+    """`app.pooled(alias, user)` is a URL through PgBouncer."""
+    app, port = make_module_app(SCHEMA), free_port()
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    assert program, "PgBouncer is not installed; `make test-all` installs it"
+    logins = [app.role, f"{app.role}.project", "statewatch_ledger", "owner"]
+    users = "".join(f'"{login}" "{PASSWORD}"\n' for login in logins)
+    config = CONFIG.format(
+        server=f"host=127.0.0.1 port={app.cluster.port} dbname={app.name}",
+        role=app.role,
+        password=PASSWORD,
+        port=port,
+        users=app.cluster.write_file("pgbouncer.users", users.encode()),
+    )
+    path = app.cluster.write_file("pgbouncer.ini", config.encode())
+    account = {"user": "nobody"} if os.geteuid() == 0 else {}
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    def pooled(alias, user=app.role):
+        return make_conninfo(app.agent_url, port=port, dbname=alias, user=user)
+
+    app.pooled = pooled
+    with subprocess.Popen([program, "-q", path], **account) as process:
+        try:
+            eventually(listens)
+            yield app
+        finally:
+            process.kill()
+
+
+def test_session_mode_works(app, serve):
+    login = app.pooled("mapped", f"{app.role}.project")
+    sidecar = serve(app, POLICY, database=login, ledger=app.pooled("session", "statewatch_ledger"))
+    run = sidecar.open()
+    options = f"-c statewatch.run={run} -c app.tenant=it's\\ ä --work-mem=5MB"
+    with sidecar.connect(dbname="mapped", options=options, application_name="desk") as connection:
+        mine = (
+            "select pg_backend_pid(), current_setting('app.tenant'), current_setting('work_mem'), "
+            "current_setting('application_name')"
+        )
+        expected = (connection.info.backend_pid, "it's ä", "5MB", "desk")
+        assert connection.execute(mine).fetchone() == expected
+        for number in range(20):
+            connection.execute("insert into accounts values (%s, 1)", [number])
+        with blocked():
+            connection.execute("update accounts set balance = -1")
+        threading.Timer(0.5, connection.cancel_safe).start()
+        with pytest.raises(psycopg.errors.QueryCanceled):
+            connection.execute("select pg_sleep(60)")
+    assert len(sidecar.finish(run)["changes"]) == 20
+    held = sidecar.open(rehearse=True)
+    with sidecar.connect(held, dbname="mapped") as connection:
+        connection.execute("delete from accounts")
+    assert len(sidecar.finish(held)["changes"]) == 20
+    assert app.sql("select count(*) from accounts") == [(20,)]
+
+
+@pytest.mark.parametrize("flag", ["--database", "--ledger"])
+def test_transaction_mode_is_refused(app, flag):
+    urls = {"--database": app.agent_url, "--ledger": app.ledger_url}
+    urls[flag] = app.pooled(
+        "transaction", app.role if flag == "--database" else "statewatch_ledger"
+    )
+    flags = [f"{name}={url}" for name, url in urls.items()]
+    doors = [f"--{door}-listen=127.0.0.1:0" for door in ("pg", "http", "metrics")]
+    for done in statewatch("doctor", *flags), statewatch("serve", *flags, *doors, timeout=90):
+        assert done.returncode != 0
+        assert "a pooler in transaction mode" in done.stdout + done.stderr
+
+
+def test_the_role_behind_a_login_is_what_is_checked(app):
+    app.sql(f"grant truncate on accounts to {app.role}")
+    login = app.pooled("mapped", f"{app.role}.project")
+    done = statewatch("doctor", "--database", login, "--ledger", app.ledger_url)
+    app.sql(f"revoke truncate on accounts from {app.role}")
+    assert f"REVOKE TRUNCATE ON public.accounts FROM {app.role};" in done.stdout
+
+
+def test_init_works_in_transaction_mode(app):
+    app.sql("create table later (id int)")
+    done = statewatch("init", "--database", app.pooled("transaction", "owner"), "--role", app.role)
+    assert (done.returncode, done.stderr) == (0, "[1/1] public.later\n")
