@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import count, islice
+from typing import NamedTuple
 
+from statewatch.core import steps
 from statewatch.core.records import Change, Row, Table
 
 Touched = dict[Hashable, Change | None]
@@ -54,18 +56,35 @@ def _paired_by_key(table: Table, gone: Sequence[Row], come: Sequence[Row]) -> li
     return [Change(table, row, None) for row in unpaired.values()] + changes
 
 
+class _Former(NamedTuple):
+    """The key of a change to a record that someone else has since deleted, or made anew."""
+
+    record: Hashable
+    number: int
+
+
+class _Folded(NamedTuple):
+    """What some changes make of the state of `NetChanges`, for the records that they touch."""
+
+    touched: Touched
+    copies: dict[Hashable, int]
+    cancelled: Touched
+
+
 class NetChanges:
-    """A run's changes, folded per record and column."""
+    """A run's own changes, folded per record and column."""
 
     def __init__(self, changes: Iterable[Change] = ()) -> None:
         self._by_record: dict[Hashable, Change] = {}
         # Equal rows of a keyless table: inserted copies count up, deleted ones down.
         self._copies: dict[Hashable, int] = {}
+        # Updates that come to nothing, but in whose columns someone else had a hand.
+        self._cancelled: dict[Hashable, Change] = {}
         # In partitioned tables: the inserts and deletes, of which two may show as one move.
         self._halves: dict[Hashable, Change] = {}
         self._by_anchor: dict[Hashable, dict[Hashable, Change]] = {}
         # A commit's changes are previewed, perhaps twice, and then added.
-        self._folded: tuple[Iterable[Change], Touched, dict[Hashable, int]] | None = None
+        self._folded: tuple[Iterable[Change], _Folded] | None = None
         if changes:
             self.add(changes)
 
@@ -75,44 +94,43 @@ class NetChanges:
     def __len__(self) -> int:
         return len(self._by_record)
 
+    def cancelled(self) -> list[Change]:
+        """Updates that are no net change, unless their `overlaps` are read another way."""
+        return list(self._cancelled.values())
+
+    def superseded(self) -> list[Change]:
+        """Those that someone else wiped out, after which the run changed the record again."""
+        return [change for key, change in self._by_record.items() if isinstance(key, _Former)]
+
     def preview(self, changes: Iterable[Change]) -> Touched:
         """The net change of each record that `changes` touch, if they were added.
 
         None means that the record would be as it was. The keys are stable for the run's life.
         """
-        return self._with_moves(self._fold(changes)[0])
+        return self._with_moves(self._fold(changes).touched)
 
     def size_with(self, changes: Iterable[Change]) -> int:
         touched = self.preview(changes).items()
         return len(self) + sum((net is not None) - (key in self._by_record) for key, net in touched)
 
     def add(self, changes: Iterable[Change]) -> None:
-        touched, copies = self._fold(changes)
+        touched, copies, cancelled = self._fold(changes)
         self._folded = None
         self._copies.update(copies)
         shown = self._with_moves(touched)
         if shown is not touched:
             self._keep_halves(touched)
-        for record, change in shown.items():
-            if change is None:
-                self._by_record.pop(record, None)
-            else:
-                self._by_record[record] = change
+        _update(self._by_record, shown)
+        _update(self._cancelled, cancelled)
 
-    def _fold(self, changes: Iterable[Change]) -> tuple[Touched, dict[Hashable, int]]:
+    def _fold(self, changes: Iterable[Change]) -> _Folded:
         if self._folded and self._folded[0] is changes:
-            return self._folded[1:]
-        touched: Touched = {}
-        copies: dict[Hashable, int] = {}
+            return self._folded[1]
+        folded = touched, copies, _ = _Folded({}, {}, {})
         for change in _moves_split(changes):
             record = change.identity
             if change.table.key:
-                if record in touched:
-                    earlier = touched[record]
-                else:
-                    earlier = self._halves.get(record) or self._by_record.get(record)
-                net = change if earlier is None else _followed_by(earlier, change)
-                touched[record] = net if _changes_something(net) else None
+                self._fold_keyed(record, change, folded)
                 continue
             was = copies.get(record, self._copies.get(record, 0))
             now = copies[record] = was + (1 if change.before is None else -1)
@@ -120,8 +138,31 @@ class NetChanges:
                 touched[record, now] = change
             else:
                 touched[record, was] = None
-        self._folded = changes, touched, copies
-        return touched, copies
+        self._folded = changes, folded
+        return folded
+
+    def _fold_keyed(self, record: Hashable, change: Change, folded: _Folded) -> None:
+        earlier = self._so_far(record, folded)
+        if earlier and (earlier.after is None) != (change.before is None):
+            # The run's changes to the old record and to the new one are two changes.
+            if earlier.changes_something():
+                keys = (_Former(record, number) for number in count())
+                folded.touched[next(k for k in keys if not self._so_far(k, folded))] = earlier
+            earlier = None
+        net = change if earlier is None else _followed_by(earlier, change)
+        shows = net.changes_something()
+        folded.touched[record] = net if shows else None
+        if not shows and net.overlaps and net.after is not None:
+            folded.cancelled[record] = net
+        elif record in self._cancelled or record in folded.cancelled:
+            folded.cancelled[record] = None
+
+    def _so_far(self, record: Hashable, folded: _Folded) -> Change | None:
+        if record in folded.touched:
+            return folded.touched[record] or folded.cancelled.get(record)
+        return (
+            self._halves.get(record) or self._by_record.get(record) or self._cancelled.get(record)
+        )
 
     def _with_moves(self, touched: Touched) -> Touched:
         """Moves are made from the net state, so it is all one how a row got where it is."""
@@ -150,6 +191,14 @@ class NetChanges:
                 self._by_anchor.setdefault(_anchor(net), {})[record] = net
 
 
+def _update(kept: dict[Hashable, Change], touched: Touched) -> None:
+    for record, change in touched.items():
+        if change is None:
+            kept.pop(record, None)
+        else:
+            kept[record] = change
+
+
 def _is_half(change: Change) -> bool:
     return bool(change.table.anchor) and change.op != "update"
 
@@ -170,32 +219,11 @@ def _moves_split(changes: Iterable[Change]) -> Iterator[Change]:
             yield Change(table, None, after)
 
 
-def _changes_something(change: Change) -> bool:
-    before, after = change.before, change.after
-    if before is None or after is None:
-        return before is not after
-    return before != after and (change.table.is_plain or bool(change.changed_columns()))
-
-
 def _followed_by(first: Change, second: Change) -> Change:
-    """Join two changes of one record, leaving out what other writers did between them."""
-    table = second.table
     first = _reshaped(first, second)
-    if first.after is None or second.before is None:
-        return Change(table, first.before, second.after)
-    before, after = list(second.before), list(second.row)
-    for at, written in enumerate(first.after):
-        if first.before is not None:
-            if first.before[at] == written:
-                continue
-            before[at] = first.before[at]
-        if second.before[at] == after[at]:
-            after[at] = written
-    return Change(
-        table,
-        None if first.before is None else tuple(before),
-        None if second.after is None else tuple(after),
-    )
+    if first.after is None:
+        return Change(second.table, first.before, second.after, first.overlaps)
+    return steps.joined(first, second)
 
 
 def _reshaped(change: Change, later: Change) -> Change:
@@ -221,4 +249,4 @@ def _reshaped(change: Change, later: Change) -> Change:
             for at, column in enumerate(later.table.columns)
         )
 
-    return Change(later.table, reshape(change.before), reshape(change.after))
+    return Change(later.table, reshape(change.before), reshape(change.after), change.overlaps)

@@ -1,10 +1,11 @@
 """Tables, rows and the change of one record."""
 
+import enum
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from statewatch.core import values
 
@@ -93,6 +94,23 @@ class Table:
         return values.comparable(base, one) != values.comparable(base, other)
 
 
+class OverlapKind(enum.Enum):
+    """What became of a column that someone else changed between two of a run's commits."""
+
+    THEIRS = enum.auto()  # the run left it alone; `other` is what it held at first
+    SUMMED = enum.auto()  # a number whose steps were added up; `other` is what it held at first
+    TOPPED_UP = enum.auto()  # a number in the run's own insert; `other` is the run's part of it
+    # Of the rest, `other` is what the run found when it last wrote.
+    REPLACED = enum.auto()  # each writer set a whole value
+    EDITED = enum.auto()  # each may have built on the other's, so no old value is the run's own
+    PERHAPS_UNDONE = enum.auto()  # likewise, and the run's edits may cancel out
+
+
+class Overlap(NamedTuple):
+    kind: OverlapKind
+    other: str | None
+
+
 @dataclass(slots=True)
 class Change:
     """One record before and after. Treat it as immutable."""
@@ -100,6 +118,7 @@ class Change:
     table: Table
     before: Row | None
     after: Row | None
+    overlaps: Mapping[str, Overlap] | None = None  # by column; only a net change has any
 
     @property
     def op(self) -> Op:
@@ -126,6 +145,12 @@ class Change:
             for at, (old, new) in enumerate(zip(self.before, self.after, strict=True))
             if old != new and self.table.differs(at, old, new)
         ]
+
+    def changes_something(self) -> bool:
+        before, after = self.before, self.after
+        if before is None or after is None:
+            return before is not after
+        return before != after and (self.table.is_plain or bool(self.changed_columns()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """Holding a run's calls and changes against its policies."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from statewatch.core.errors import BadInput
@@ -12,6 +12,7 @@ from statewatch.policy.facts import CALLS, Facts, call_as_change
 from statewatch.policy.guards import Guards
 from statewatch.policy.inquiry import Groups, Inquiry
 from statewatch.policy.literals import JSON_TYPES
+from statewatch.policy.overlaps import Overlaps
 from statewatch.policy.reader import Judgement, Reader
 from statewatch.policy.rulebook import Binding, by_table
 from statewatch.policy.sets import PolicySet
@@ -106,7 +107,23 @@ class Judge:
 
     async def end(self, reader: Reader) -> Judgement:
         """Judge the run as it stands. Breaches of `require` at earlier commits are not repeated."""
-        inquiry, groups = self._inquiry(reader, None), self._net_groups()
+        inquiry, overlaps = (
+            self._inquiry(reader, None),
+            Overlaps(self._run.changes, self._bindings()),
+        )
+        overlaps.fail_readers_of_lost_values(inquiry)
+
+        async def judging(changes: Iterable[Change]) -> Judgement:
+            again = self._inquiry(reader, None)
+            again.failed |= inquiry.failed
+            return await self._judge_net(again, changes)
+
+        judgement = await self._judge_net(inquiry, self._run.changes)
+        await overlaps.weigh(judgement, judging)
+        return judgement
+
+    async def _judge_net(self, inquiry: Inquiry, changes: Iterable[Change]) -> Judgement:
+        groups = by_table(changes) | self._call_group()
         guards = Guards(inquiry, self._redaction, lambda: groups)
         closed = []
         for binding in self._bindings():

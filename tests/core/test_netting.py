@@ -1,6 +1,7 @@
 """Net changes against their definition: the difference between two states of a table."""
 
 from collections import Counter
+from decimal import Decimal
 
 import pytest
 from hypothesis import given, settings
@@ -63,3 +64,60 @@ def test_a_changed_key_is_a_delete_and_an_insert():
 def test_a_key_is_one_key_however_it_is_spelt():
     table = Table("public", "prices", (Column("price", "numeric", "numeric"),), ("price",))
     assert not NetChanges([Change(table, ("25",), None), Change(table, None, ("25.00",))])
+
+
+SPELLINGS = {
+    "int4": str,
+    "float8": lambda cents: str(cents / 4),
+    "numeric": lambda cents: f"{Decimal(cents) / 100:.2f}",
+    "money": lambda cents: f"{'-' * (cents < 0)}${abs(cents) * 10:,}.00",
+}
+moves = st.tuples(st.sampled_from([0, 1, None]), st.sampled_from([1, 2]), st.integers(-3, 3))
+
+
+@pytest.mark.parametrize("base", SPELLINGS)
+@settings(max_examples=150, derandomize=True)
+@given(st.lists(moves, max_size=14))
+def test_each_run_nets_to_the_sum_of_its_own_steps(base, writes):
+    """Two runs and an outsider, who is None, move the two amounts of one row."""
+    table = Table("public", "t", (COLUMNS[0], *(Column(n, base, base) for n in "ab")), ("id",))
+    spelt, amounts = SPELLINGS[base], {1: 99, 2: 0}
+    nets, sums, last_written = [NetChanges(), NetChanges()], Counter(), {}
+    for writer, at, step in writes:
+        before = ("1", *map(spelt, amounts.values()))
+        amounts[at] += step
+        if writer is not None and step:
+            after = ("1", *map(spelt, amounts.values()))
+            nets[writer].add(changes_between(table, [before], [after]))
+            sums[writer, at] += step
+            last_written[writer, at] = amounts[at]
+    for writer, net in enumerate(nets):
+        moved = [at for at in amounts if sums[writer, at]]
+        assert len(net) == bool(moved)
+        for change in net:
+            assert [table.positions[name] for name in change.changed_columns()] == moved
+            for at in moved:
+                new = last_written[writer, at]
+                assert not table.differs(at, change.after[at], spelt(new))
+                assert not table.differs(at, change.before[at], spelt(new - sums[writer, at]))
+
+
+@settings(max_examples=150, derandomize=True)
+@given(st.lists(st.booleans(), max_size=12))
+def test_inserts_and_deletes_are_the_runs_own_whoever_undoes_them(writers):
+    """Each write inserts the record if it is absent, and otherwise deletes it."""
+    row, net, own = ("1", "x", "a"), NetChanges(), Counter()
+    for number, ours in enumerate(writers):
+        if ours:
+            change = Change(KEYED, row, None) if number % 2 else Change(KEYED, None, row)
+            net.add([change])
+            own[change.op] += 1
+    found = Counter(change.op for change in net)
+    assert found["insert"] - found["delete"] == own["insert"] - own["delete"]
+    assert found <= own
+
+
+def test_ids_are_not_added_up():
+    table = Table("public", "t", (COLUMNS[0], Column("owner_id", "integer", "int4")), ("id",))
+    net = NetChanges([Change(table, ("1", "2"), ("1", "3")), Change(table, ("1", "5"), ("1", "4"))])
+    assert bag(net) == {(("1", "2"), ("1", "4")): 1}
