@@ -199,6 +199,11 @@ class _RunBase:
     def findings(self) -> list[Document]:
         return list(self.result["findings"])
 
+    @property
+    def warnings(self) -> list[Document]:
+        """Why the run may have changed something that was not seen."""
+        return list(self.result.get("warnings", ()))
+
     def _keep(self, result: Document) -> Document:
         self.result = result
         return result

@@ -77,6 +77,26 @@ tests:
               runbook_url: docs/runbook.md#statewatchunchecked
               runs_url: http://127.0.0.1:8480/runs?verdict=unchecked&agent=desk&workflow=refund
 
+  - name: a warning, also one from before the first scrape
+    interval: 1m
+    input_series:
+      - series: statewatch_warnings_total{namespace="shop", job="sidecars", instance="a", agent="desk", server="sql", kind="gate_unused"}
+        values: 1x29 2x30
+      - series: statewatch_warnings_total{namespace="shop", job="sidecars", instance="a", agent="desk", server="crm", kind="unprobed_tool"}
+        values: 0x60
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: StatewatchEffectsUnseen
+        exp_alerts: &unseen
+          - exp_labels: {namespace: shop, severity: warning, agent: desk, server: sql, kind: gate_unused}
+            exp_annotations:
+              summary: The tool server sql of desk may change what statewatch does not see (gate_unused).
+              runbook_url: docs/runbook.md#statewatcheffectsunseen
+              runs_url: http://127.0.0.1:8480/runs?agent=desk
+      - {eval_time: 25m, alertname: StatewatchEffectsUnseen, exp_alerts: []}
+      - {eval_time: 31m, alertname: StatewatchEffectsUnseen, exp_alerts: *unseen}
+      - {eval_time: 50m, alertname: StatewatchEffectsUnseen, exp_alerts: []}
+
   - name: gauges alert once they have stayed up
     interval: 1m
     input_series:

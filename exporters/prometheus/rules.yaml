@@ -186,6 +186,21 @@ groups:
           runbook_url: docs/runbook.md#statewatchunchecked
           runs_url: http://127.0.0.1:8480/runs?verdict=unchecked&agent={{ $labels.agent | urlquery }}{{ if ne $labels.workflow "other" }}&workflow={{ $labels.workflow | urlquery }}{{ end }}
 
+      - alert: StatewatchEffectsUnseen
+        expr: |
+          group by (namespace, agent, server, kind) (
+            last_over_time(statewatch_warnings_total[5m])
+              - last_over_time(statewatch_warnings_total[15m] offset 15m) > 0
+            or last_over_time(statewatch_warnings_total[5m]) > 0
+              unless last_over_time(statewatch_warnings_total[15m] offset 15m)
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: The tool server {{ $labels.server }} of {{ $labels.agent }} may change what statewatch does not see ({{ $labels.kind }}).
+          runbook_url: docs/runbook.md#statewatcheffectsunseen
+          runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}
+
       - alert: StatewatchUnwatchedTables
         expr: max by (namespace, agent) (statewatch_unwatched_tables) > 0
         for: 5m

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from statewatch.api import bodies
-from statewatch.core.model import Ending, Kind, Outcome, Ruling, Verdict
+from statewatch.core.model import Ending, Kind, Outcome, Ruling, Verdict, WarningKind
 from statewatch.core.records import Op
 
 Values = dict[str, Any]
@@ -54,6 +54,15 @@ class UnjudgedAnswer(_Answer):
     rule: str | None
     sqlstate: str | None
     detail: str | None
+
+
+class WarningAnswer(_Answer):
+    """Why the run may have changed something that was not seen."""
+
+    kind: WarningKind
+    message: str
+    server: str
+    tool: str | None
 
 
 class ChangeAnswer(_Answer):
@@ -125,6 +134,7 @@ class RunAnswer(_Answer):
     """Whether `changes` are in the database."""
     findings: list[FindingAnswer]
     errors: list[UnjudgedAnswer]
+    warnings: list[WarningAnswer]
     changes: list[ChangeAnswer]
     """The net changes, with whole rows."""
     calls: list[CallAnswer]

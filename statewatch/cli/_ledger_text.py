@@ -77,6 +77,7 @@ def run_lines(
     }
     yield from (f"  {name:9}{plain(fact)}" for name, fact in facts.items() if fact)
     yield from _section("Findings", _findings(run.findings, run.errors, full))
+    yield from _section("Warnings", (plain(warning.message) for warning in run.warnings))
     state = "committed" if run.committed else "not committed"
     yield from _section(f"Net changes ({state})", list(_diff(run.changes, full)) or ["none"])
     calls = (

@@ -1,5 +1,6 @@
 """The JSON form of runs, as the API and `--json` give it. Serialize with `jsontext.dumps`."""
 
+from dataclasses import asdict
 from typing import Any
 
 from statewatch.core import values
@@ -98,6 +99,7 @@ def run_document(run: Run, redaction: Redaction) -> Document:
         "committed": run.committed,
         "findings": [finding_document(finding) for finding in run.findings],
         "errors": [unjudged_document(error, redaction) for error in run.errors],
+        "warnings": [asdict(warning) for warning in run.warnings],
         "changes": [change_document(change, redaction) for change in run.changes],
         "calls": [call_document(call, redaction) for call in run.calls],
         "decisions": [decision_document(decision, redaction) for decision in run.decisions],

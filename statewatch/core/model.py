@@ -22,6 +22,7 @@ Outcome = Literal[
 Origin = Literal["api", "implicit", "call", "transaction"]
 
 Subject = Literal["commit", "call", "probe"]
+WarningKind = Literal["gate_unused", "unprobed_tool", "unread_failure"]
 
 UNATTRIBUTED = "unattributed"
 # The released name of this decision and outcome. Everywhere else, "held" is said of a run that
@@ -67,6 +68,16 @@ class Unjudged:
 
 
 @dataclass(frozen=True, slots=True)
+class RunWarning:
+    """Why a run may have changed something that was not seen. It has no bearing on the verdict."""
+
+    kind: WarningKind
+    message: str
+    server: str
+    tool: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class ApprovalNeed:
     """Something that an `approve` rule selected."""
 
@@ -92,7 +103,7 @@ class Approval:
 @dataclass(slots=True, eq=False)
 class Call:
     id: str
-    seq: int  # from 1
+    seq: int  # from 1; 0 for a request that takes a turn, but is none of its run's `calls`
     tool: str
     arguments: Any
     started_at: datetime = field(default_factory=now)
@@ -114,6 +125,10 @@ class Call:
     @property
     def trace_id(self) -> str | None:
         return self.traceparent[3:35] if self.traceparent else None
+
+    @property
+    def is_listed(self) -> bool:
+        return self.seq > 0
 
     @property
     def retryable(self) -> bool:
@@ -171,6 +186,7 @@ class Run:
     verdict: Verdict | None = None
     findings: Sequence[Finding] = ()
     errors: Sequence[Unjudged] = ()
+    warnings: list[RunWarning] = field(default_factory=list)
     committed: bool = True  # whether `changes` are in the database
 
     @property

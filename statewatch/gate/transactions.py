@@ -72,6 +72,8 @@ class Transactions:
     def note(self, statement: ClientStatement, replay: tuple[bytes, bytes] | None = None) -> None:
         """Before a statement runs. `replay` is its definition and arguments, if it has any."""
         traits, progress = statement.traits, self.progress
+        if (gate_use := self._services.runs.gate_use).watched:
+            gate_use.saw_sql(self._run())
         if traits.taints:
             self._client.own.steps.trusted = False
         if self.writes(traits):

@@ -9,7 +9,16 @@ from typing import Any, TypeVar
 
 from statewatch.core import jsontext
 from statewatch.core.documents import Document
-from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Finding, Run, Unjudged
+from statewatch.core.model import (
+    Approval,
+    ApprovalNeed,
+    Call,
+    Decision,
+    Finding,
+    Run,
+    RunWarning,
+    Unjudged,
+)
 from statewatch.core.records import Change, Column, Table
 
 RUN_ENTRIES = """
@@ -18,7 +27,7 @@ RUN_ENTRIES = """
 POLICY_ENTRY = "select body from statewatch.entries where ref = %s order by seq desc limit 1"
 PRUNED = Unjudged("The beginning of this run was pruned from the ledger, so it is not shown whole.")
 
-_Value = TypeVar("_Value", Finding, Unjudged, Approval, ApprovalNeed)
+_Value = TypeVar("_Value", Finding, Unjudged, Approval, ApprovalNeed, RunWarning)
 
 
 def assemble(bodies: Iterable[str]) -> Run | None:
@@ -153,3 +162,4 @@ def _end(run: Run, entry: Document) -> None:
     run.cost_usd = Decimal(entry["cost_usd"]) if "cost_usd" in entry else None
     run.findings = _each(Finding, end.get("findings"))
     run.errors = _each(Unjudged, end.get("errors"))
+    run.warnings = _each(RunWarning, end.get("warnings"))

@@ -177,6 +177,8 @@ class Encoder:
         if run.reply is not None:
             end["reply"] = self._redaction.free_text(run.reply)
         self._add_findings(end, run)
+        if run.warnings:
+            end["warnings"] = run.warnings
         data["run"], data["end"] = self._run(run, first=not run.is_whole_job), end
 
     def _run(self, run: Run, *, first: bool = False) -> Document:

@@ -47,6 +47,12 @@ class Calls:
             listener.call_started(run, call)
         return call
 
+    def add_unlisted(self, live: LiveRun, method: str, traceparent: str | None) -> Call:
+        call = Call(method, 0, method, {}, traceparent=valid_traceparent(traceparent))
+        live.unfinished[call] = math.inf
+        self._owners[call] = live
+        return call
+
     async def judge(
         self, live: LiveRun, call: Call, *, outside: bool, vetoed: bool
     ) -> Refusal | None:
@@ -108,9 +114,10 @@ class Calls:
         call.outcome = call.refused_as or outcome or fallback
         del live.unfinished[call]
         live.last_active = time.monotonic()
-        if live.run.is_whole_job:  # a lone call is recorded only with its decisions
-            self._context.store.note_call(live.run, call)
-        self._context.call_finished(live.run, call)
+        if call.is_listed:
+            if live.run.is_whole_job:  # a lone call is recorded only with its decisions
+                self._context.store.note_call(live.run, call)
+            self._context.call_finished(live.run, call)
         if unanswered and call in live.in_flight:
             grace = self._context.settings.limits.grace_seconds
             self._graces[call] = asyncio.get_running_loop().call_later(grace, self.release, call)

@@ -61,7 +61,7 @@ class Commits:
         self, live: LiveRun, calls: Sequence[Call], captured: Captured, refusal: Refusal
     ) -> Refusal:
         """Refuse a commit for what it is, without judging its changes."""
-        question = Question(live, "commit", calls[-1] if calls else None, captured)
+        question = Question(live, "commit", _likeliest(calls), captured)
         judgement = Judgement(errors=[Unjudged(refusal.reason)])
         self._refused(question, calls, question.answered(judgement, "blocked", kept=False), refusal)
         return refusal
@@ -95,7 +95,7 @@ class Commits:
         if _is_past(limit, live, captured):
             blind_spots = [*captured.blind_spots, too_many_records(limit)]
             captured = replace(captured, changes=(), blind_spots=blind_spots)
-        return Question(live, subject, calls[-1] if calls else None, captured, vetoed)
+        return Question(live, subject, _likeliest(calls), captured, vetoed)
 
     def _evidence(self, live: LiveRun, decision: Decision) -> Evidence | None:
         if live.hold:  # it is written when the whole run commits
@@ -143,6 +143,10 @@ class Commits:
         self._context.opened(live.run)
         self._context.decided(live.run, decision, recorded=recorded)
         self._context.ended(live.run, recorded=recorded)
+
+
+def _likeliest(calls: Sequence[Call]) -> Call | None:
+    return next((call for call in reversed(calls) if call.is_listed), None)
 
 
 async def _judge(question: Question, reader: Reader) -> Judgement:

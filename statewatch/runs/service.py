@@ -9,18 +9,19 @@ from typing import Any
 
 from statewatch.core import values
 from statewatch.core.errors import Conflict, Unavailable
-from statewatch.core.model import UNATTRIBUTED, Call, Ending, Outcome, Run, Subject
+from statewatch.core.model import UNATTRIBUTED, Call, Ending, Outcome, Run, RunWarning, Subject
 from statewatch.policy import PolicySet
 from statewatch.runs import endings
 from statewatch.runs.attribution import Attribution, Claim
 from statewatch.runs.calls import Calls
 from statewatch.runs.commits import Commits
-from statewatch.runs.context import Context
+from statewatch.runs.context import Context, new_id
 from statewatch.runs.live import LiveRun, Phase
 from statewatch.runs.opening import DEFAULT_WORKFLOW, RunRequest, prepare
 from statewatch.runs.ports import Captured, PendingCommit
 from statewatch.runs.refusals import Refusal
 from statewatch.runs.registry import Registry
+from statewatch.runs.unseen import GateUse, warn
 from statewatch.runs.writes import Writes
 
 __all__ = ["RunRequest", "Runs"]
@@ -33,6 +34,7 @@ class Runs:
         self.registry = Registry(context)
         self.attribution = Attribution(context, self.registry)
         self.calls = Calls(context, self.attribution, self._call_done)
+        self.gate_use = GateUse(self.registry)
         self.draining = False  # the sidecar is stopping, and starts nothing new
         self._writes = Writes(context, self.registry)
         self._commits = Commits(context)
@@ -178,6 +180,42 @@ class Runs:
             raise
         return call
 
+    async def start_unlisted(
+        self,
+        method: str,
+        run_id: str | None,
+        workflow: str | None,
+        *,
+        opens: bool,
+        traceparent: str | None,
+    ) -> Call:
+        """Take a turn for a request that is no tool call, but may run SQL. No rule on calls
+        sees it, and it is not recorded; its commits are. It is finished like any call.
+
+        `opens` says whether it begins the run that it names, if nobody has.
+        """
+        found: LiveRun | Run | None = None
+        if run_id and (opens or self.registry.get(run_id)):
+            found = await self.registry.find_or_open(run_id, workflow, traceparent)
+        if isinstance(found, LiveRun):
+            live = found
+        else:
+            workflow = self._workflow_after(found) if found else workflow or UNATTRIBUTED
+            run = Run(new_id("r"), self.context.settings.agent, workflow, "call")
+            live = self.context.bring_to_life(run, self.context.policies.for_workflow(workflow))
+            await self.registry.add(live)
+        call = self.calls.add_unlisted(live, method, traceparent)
+        try:
+            await self.calls.admit(live, call, uses_database=True)
+        except asyncio.CancelledError:
+            self.calls.finish(call, is_error=True)
+            raise
+        return call
+
+    def warn(self, call: Call, warning: RunWarning) -> None:
+        if live := self.calls.owner(call):
+            warn(live, warning)
+
     async def resume_call(self, call: Call, *, uses_database: bool = True) -> None:
         """Take a turn again for a call that released it to ask the user something."""
         if live := self.calls.owner(call):
@@ -232,7 +270,7 @@ class Runs:
         """A lone call's run ends with it, and leaves no trace if there is nothing to tell."""
         if live.run.origin != "call" or not live.is_open:
             return
-        if live.run.decisions or live.errors or live.busy:
+        if live.run.decisions or live.run.warnings or live.errors or live.busy:
             self.end(live, "completed")
         else:
             self.registry.remove(live)

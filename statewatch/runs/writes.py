@@ -60,10 +60,10 @@ class Writes:
         run, settings = live.run, self._context.settings
         if self._registry.trials and not run.is_whole_job:
             return "A trial is running, and this write names no rehearsal. Pass on STATEWATCH_RUN."
-        if run.workflow != UNATTRIBUTED or settings.mode == "observe":
+        if settings.mode == "observe":
             return None
-        if settings.unattributed == "block":
+        if run.workflow == UNATTRIBUTED and settings.unattributed == "block":
             return "This write belongs to no open run, and the config says `unattributed: block`."
-        if run.origin == "transaction" and (name := holding_policy(live.policies, live.enforcing)):
+        if not run.is_whole_job and (name := holding_policy(live.policies, live.enforcing)):
             return f"This write belongs to no open run, and the policy {name} needs one."
         return None

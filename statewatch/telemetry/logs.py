@@ -143,6 +143,7 @@ class LogListener(Listener):
             rehearse=run.rehearse,
             findings=_findings(run.findings),
             errors=_errors(run.errors),
+            warnings=sorted({f"{each.server}: {each.kind}" for each in run.warnings}),
         )
 
 

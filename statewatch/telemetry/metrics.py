@@ -24,6 +24,7 @@ from statewatch.core.model import (
     Ruling,
     Run,
     Verdict,
+    WarningKind,
 )
 from statewatch.core.tracing import is_sampled
 from statewatch.policy import PolicySet
@@ -74,6 +75,11 @@ class Metrics(Listener):
         self._findings = counter(
             "statewatch_findings_total", ["policy", "rule", "kind"], "Findings of runs that ended."
         )
+        self._warnings = counter(
+            "statewatch_warnings_total",
+            ["server", "kind"],
+            "Runs that ended with a warning that a tool server's effects may be unseen.",
+        )
         self._commits = counter(
             "statewatch_commits_total", ["workflow", "decision"], "Commits that the gate decided."
         )
@@ -108,6 +114,7 @@ class Metrics(Listener):
         for workflow in ("default", UNATTRIBUTED, OTHER, *settings.workflows):
             self._declare(workflow)
         self._blocks.start([EVERY_POLICY], [NO_RULE], _BLOCKS[:2])
+        self._warnings.start(list(settings.mcp), get_args(WarningKind))
 
     def render(self, accept: str = "") -> tuple[bytes, str]:
         """The exposition and its content type. Only OpenMetrics carries exemplars."""
@@ -152,6 +159,8 @@ class Metrics(Listener):
             self._findings[
                 self._policy(finding.policy), self._rule(finding.rule), finding.kind
             ].inc()
+        for server, warned_of in {(warning.server, warning.kind) for warning in run.warnings}:
+            self._warnings[server, warned_of].inc()
         if run.silent:
             committed = _TRUTH[run.committed]
             trace_id = run.trace_id if is_sampled(run.traceparent) else None
