@@ -338,7 +338,8 @@ def _check_request(connection: SyncConnection, wanted: Installation) -> None:
             "and --role a login that the agent alone uses; a missing one is created."
         )
     # A pooler may take a login such as `owner.project` for the role `owner`.
-    suffix = connection.info.user.removeprefix(me)
+    login = connection.info.user
+    suffix = login[len(me) :] if login.startswith(me) else ""
     if suffix and wanted.role.endswith(suffix):
         raise BadInput(
             f"The pooler takes {suffix} off a login. Give --role the name without it, and keep it "

@@ -15,6 +15,10 @@ from tests.support.sidecar import eventually
 pytestmark = pytest.mark.by_version
 
 WRITE = "insert into tickets (status) values ('open')"
+ROW_SECURITY = """
+alter table tickets enable row level security;
+create policy unsolved on tickets using (status <> 'solved');
+"""
 # {admin} is the login that the customer gets, and {group} the service's role for such logins.
 SERVICES = {
     "rds": """
@@ -64,8 +68,9 @@ def test_a_run_is_judged_and_sealed(make_app, init, doctor, serve, service):
         f"{admin} {SERVICES[service]} grant {{group}} to {{admin}}".format(**names),
     )
     app.owner_url = app.cluster.url(app.name, names["admin"], PASSWORD)
-    app.sql(TICKETS + EVENTS)
+    app.sql(TICKETS + EVENTS + ROW_SECURITY)
     done = init(app)
+    assert "[3/3]" in done.err
     assert (done.code, "Warning" in done.err) == (0, False), done.err
     assert doctor(app).code == 0
     sidecar = serve(app)
@@ -123,3 +128,12 @@ def test_a_server_that_takes_no_hashed_password(make_app, init):
         done = init(app, url=url)
     assert (done.code, PASSWORD in done.out + done.err) == (0, False)
     assert direct_write(app.agent_url, WRITE) == "guarded"
+
+
+def test_a_script_for_neon_holds_the_password_and_says_so(make_app, init):
+    app = make_app(TICKETS, install=False)
+    run_sql(app.superuser_url, "create role neon_superuser")
+    printed = init(app, "--print-sql")
+    run_sql(app.superuser_url, "drop role neon_superuser")
+    assert f"password '{PASSWORD}'" in printed.out
+    assert "the script holds passwords" in printed.err

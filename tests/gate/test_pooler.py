@@ -23,6 +23,7 @@ CONFIG = """
 session = {server} pool_mode=session
 transaction = {server} pool_mode=transaction
 mapped = {server} pool_mode=session user={role} password={password}
+owners = {server} user=owner password={password}
 [pgbouncer]
 listen_addr = 127.0.0.1
 listen_port = {port}
@@ -38,7 +39,7 @@ def app(make_module_app):
     app, port = make_module_app(SCHEMA), free_port()
     program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
     assert program, "PgBouncer is not installed; `make test-all` installs it"
-    logins = [app.role, f"{app.role}.project", "statewatch_ledger", "owner"]
+    logins = [app.role, f"{app.role}.project", "statewatch_ledger", "owner", "owner.project"]
     users = "".join(f'"{login}" "{PASSWORD}"\n' for login in logins)
     config = CONFIG.format(
         server=f"host=127.0.0.1 port={app.cluster.port} dbname={app.name}",
@@ -118,3 +119,9 @@ def test_init_works_in_transaction_mode(app):
     app.sql("create table later (id int)")
     done = statewatch("init", "--database", app.pooled("transaction", "owner"), "--role", app.role)
     assert (done.returncode, done.stderr) == (0, "[1/1] public.later\n")
+
+
+def test_init_takes_a_role_and_not_a_poolers_login(app):
+    login = app.pooled("owners", "owner.project")
+    for role, message in ("agent.project", "takes .project off"), ("owner", "Cannot gate owner"):
+        assert message in statewatch("init", "--database", login, "--role", role).stderr

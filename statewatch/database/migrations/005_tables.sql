@@ -11,8 +11,7 @@ create table statewatch.table_globs (
 );
 
 -- False for a name that is left unwatched on purpose: by --exclude, or since --table chose others
--- of its schema. (Under a name of its own, older sidecars would take it for a private function
--- that the role must not call, and refuse to start.)
+-- of its schema.
 create function statewatch.is_watched(role name, schema_name text, table_name text) returns boolean
 language sql stable security definer
 return (
