@@ -121,6 +121,11 @@ class SetParams(Body):
     """Params that are still unset."""
 
 
+class AddMessages(Body):
+    messages: list[dict[str, Any]]
+    """Messages of Chat Completions, Responses or Anthropic, to append to the dialogue."""
+
+
 class StartCall(Body):
     tool: NameField
     arguments: dict[str, Any] = {}
@@ -148,6 +153,8 @@ class FinishRun(Body):
     ending: Literal["completed", "handoff", "truncated", "error"]
     reply: str | None = None
     """The agent's last words, for the policies' `:reply`."""
+    messages: list[dict[str, Any]] = []
+    """Appended to the dialogue before the run is judged."""
     cost_usd: Annotated[Decimal, Field(ge=0, le=10**12, decimal_places=100)] | None = None
 
 

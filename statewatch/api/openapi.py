@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from statewatch.api import bodies
-from statewatch.core.model import Ending, Kind, Outcome, Ruling, Verdict, WarningKind
+from statewatch.core.model import Ending, Kind, Outcome, Ruling, Speaker, Verdict, WarningKind
 from statewatch.core.records import Op
 
 Values = dict[str, Any]
@@ -91,6 +91,8 @@ class CallAnswer(_Answer):
     findings: list[FindingAnswer]
     refusal: str | None
     """Set once the call or one of its commits is refused: what to tell the model."""
+    result: Any = None
+    """Present if it was kept (`record_results`)."""
     traceparent: str | None = None
     """In the answers about one call: the context to hand to the tool."""
 
@@ -110,6 +112,14 @@ class DecisionAnswer(_Answer):
     statements: list[str]
     approval_rules: list[str]
     approvals: list[str]
+
+
+class UtteranceAnswer(_Answer):
+    seq: int
+    role: Speaker
+    text: str
+    late: bool = False
+    """Present on what came after the verdict, which no rule has read."""
 
 
 class RunAnswer(_Answer):
@@ -139,6 +149,9 @@ class RunAnswer(_Answer):
     """The net changes, with whole rows."""
     calls: list[CallAnswer]
     decisions: list[DecisionAnswer]
+    messages: list[UtteranceAnswer]
+    dialogue_cut: bool
+    """Whether `messages` lacks what went past `limits.dialogue_bytes`."""
 
 
 class ProblemAnswer(_Answer):
@@ -177,6 +190,9 @@ OPERATIONS = [
         "End a call and pass its turn on",
         bodies.FinishCall,
         CallAnswer,
+    ),
+    Operation(
+        "post /v1/runs/{id}/messages", "addMessages", "Append to the dialogue", bodies.AddMessages
     ),
     Operation("post /v1/runs/{id}/check", "checkRun", "Judge a run as it stands, and go on"),
     Operation("post /v1/runs/{id}/finish", "finishRun", "End and judge a run", bodies.FinishRun),

@@ -12,6 +12,7 @@ from starlette.routing import Route
 
 from statewatch.api.answers import answer, refusal
 from statewatch.api.bodies import (
+    AddMessages,
     BodyType,
     FinishCall,
     FinishRun,
@@ -24,6 +25,7 @@ from statewatch.core import tracing
 from statewatch.core.documents import call_document, run_document
 from statewatch.core.errors import NotFound, StatewatchError
 from statewatch.core.model import Call, Run
+from statewatch.dialogue.formats import read_messages
 from statewatch.runs.service import RunRequest, Runs
 
 
@@ -38,6 +40,7 @@ class RunApi:
             Route("/v1/runs/{id}/calls", self.start_call, methods=["POST"]),
             Route("/v1/runs/{id}/calls/{call}/finish", self.finish_call, methods=["POST"]),
             Route("/v1/runs/{id}/finish", self.finish_run, methods=["POST"]),
+            Route("/v1/runs/{id}/messages", self.add_messages, methods=["POST"]),
             Route("/v1/runs/{id}/check", self.check_run, methods=["POST"]),
             Route("/v1/runs/{id}", self.get_or_patch_run, methods=["GET", "PATCH"]),
             Route("/openapi.json", _openapi),
@@ -75,12 +78,22 @@ class RunApi:
         body = await self._read(request, SetParams)
         return self._run(await self.runs.set_params(_run_id(request), body.params))
 
+    async def add_messages(self, request: Request) -> Response:
+        said = read_messages((await self._read(request, AddMessages)).messages)
+        return self._run(await self.runs.add_messages(_run_id(request), said))
+
     async def check_run(self, request: Request) -> Response:
         return self._run(await self.runs.check(_run_id(request)))
 
     async def finish_run(self, request: Request) -> Response:
         body = await self._read(request, FinishRun)
-        run = await self.runs.finish(_run_id(request), body.ending, body.reply, body.cost_usd)
+        run = await self.runs.finish(
+            _run_id(request),
+            body.ending,
+            body.reply,
+            body.cost_usd,
+            said=read_messages(body.messages),
+        )
         return self._run(run)
 
     async def start_call(self, request: Request) -> Response:

@@ -51,6 +51,10 @@ class Limits(_Section):
     """Changed records in one run."""
     commit_bytes: Bytes = 64 << 20
     """The row images of one commit, before and after."""
+    dialogue_bytes: Bytes = 2 << 20
+    """The dialogue of one run."""
+    result_bytes: Bytes = 2 << 20
+    """The tool results that one run keeps."""
     judge_seconds: Seconds = 5
     """Judging one commit."""
     turn_seconds: Seconds = 60
@@ -120,6 +124,8 @@ class Settings(_Section):
     """Let the trace id stand for the run of an MCP request that names none."""
     check_tool: bool = False
     """Offer the agent the tool `statewatch_check`."""
+    record_results: bool = False
+    """Keep what tools answer, as `result` in `run.calls`."""
 
     pg_listen: Listen = Address("127.0.0.1", 6432)
     """Where tool servers connect instead of PostgreSQL."""

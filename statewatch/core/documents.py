@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from statewatch.core import values
-from statewatch.core.model import Call, Decision, Finding, Run, Unjudged
+from statewatch.core.model import Call, Decision, Finding, Run, Unjudged, Utterance
 from statewatch.core.records import Change, Row, Table
 from statewatch.core.redaction import Redaction
 
@@ -42,8 +42,14 @@ def unjudged_document(error: Unjudged, redaction: Redaction) -> Document:
     return {**document, "detail": redaction.free_text(error.detail)}
 
 
+def utterance_document(utterance: Utterance, redaction: Redaction) -> Document:
+    text = redaction.free_text(utterance.text)
+    document = {"seq": utterance.seq, "role": utterance.role, "text": text}
+    return {**document, "late": True} if utterance.late else document
+
+
 def call_document(call: Call, redaction: Redaction) -> Document:
-    return {
+    document = {
         "id": call.id,
         "seq": call.seq,
         "tool": call.tool,
@@ -58,6 +64,9 @@ def call_document(call: Call, redaction: Redaction) -> Document:
         "findings": [finding_document(finding) for finding in call.findings],
         "refusal": call.refusal,
     }
+    if call.result_kept:  # as free text, it may quote any value
+        document["result"] = redaction.digest(call.result) if redaction else call.result
+    return document
 
 
 def decision_document(decision: Decision, redaction: Redaction) -> Document:
@@ -103,4 +112,6 @@ def run_document(run: Run, redaction: Redaction) -> Document:
         "changes": [change_document(change, redaction) for change in run.changes],
         "calls": [call_document(call, redaction) for call in run.calls],
         "decisions": [decision_document(decision, redaction) for decision in run.decisions],
+        "messages": [utterance_document(utterance, redaction) for utterance in run.messages],
+        "dialogue_cut": run.dialogue_cut,
     }

@@ -22,9 +22,11 @@ Outcome = Literal[
 Origin = Literal["api", "implicit", "call", "transaction"]
 
 Subject = Literal["commit", "call", "probe"]
+Speaker = Literal["system", "user", "assistant", "tool"]
 WarningKind = Literal["gate_unused", "unprobed_tool", "unread_failure"]
 
 UNATTRIBUTED = "unattributed"
+CALL_MARK = "[call "  # how an utterance that is a tool call begins
 # The released name of this decision and outcome. Everywhere else, "held" is said of a run that
 # is kept in one transaction.
 AWAITING_APPROVAL: Final = "held"
@@ -100,6 +102,22 @@ class Approval:
     reason: str | None = None  # the approver's words
 
 
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    """One turn of the dialogue.
+
+    A tool call is the assistant's, as `[call NAME] {arguments}`; its result is the tool's.
+    """
+
+    seq: int  # from 1
+    role: Speaker
+    text: str
+    # When its model call began, or it was posted, in nanoseconds since 1970.
+    at: int = field(default=0, compare=False)
+    span: str = field(default="", compare=False)  # the id of the span that told of it, if one did
+    late: bool = field(default=False, compare=False)  # it came after the verdict
+
+
 @dataclass(slots=True, eq=False)
 class Call:
     id: str
@@ -121,6 +139,8 @@ class Call:
     traceparent: str | None = None  # what the tool server is given
     tracestate: str | None = None  # and with it, if spans are exported
     jsonrpc_error: int | None = None  # the code, if the tool server answered with an error
+    result: Any = None  # what the tool answered, as JSON
+    result_kept: bool = False  # not without `record_results`, nor past `limits.result_bytes`
 
     @property
     def trace_id(self) -> str | None:
@@ -178,6 +198,8 @@ class Run:
     calls: list[Call] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     changes: NetChanges = field(default_factory=NetChanges)
+    messages: list[Utterance] = field(default_factory=list)
+    dialogue_cut: bool = False  # `messages` lacks what went past `limits.dialogue_bytes`
 
     ended_at: datetime | None = None
     ending: Ending | None = None

@@ -1,6 +1,7 @@
 """Replacing the values that the config names with keyed hashes."""
 
 import hmac
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,10 +10,11 @@ from statewatch.core import jsontext
 from statewatch.core.records import Row, Table
 
 PREFIX = "redacted:"
+_HASH = re.compile(PREFIX + "[0-9a-f]{32}")
 
 
 def is_redacted(value: object) -> bool:
-    return isinstance(value, str) and value.startswith(PREFIX)
+    return isinstance(value, str) and _HASH.fullmatch(value) is not None
 
 
 class Redaction:

@@ -20,6 +20,7 @@ from statewatch.core.model import (
     Unjudged,
 )
 from statewatch.core.records import Change, Column, Table
+from statewatch.ledger.dialogue import restore_dialogue
 
 RUN_ENTRIES = """
     select body from statewatch.entries where run = %s and kind <> 'approval' order by seq
@@ -42,6 +43,8 @@ def assemble(bodies: Iterable[str]) -> Run | None:
     for entry in entries:
         data = entry["data"]
         run.params |= data.get("params") or data.get("run", {}).get("params", {})
+        if "dialogue" in data:
+            restore_dialogue(run, data["dialogue"])
         if "call" in data:
             calls[data["call"]["id"]] = _call(data["call"])
         if "decision" in data:
@@ -151,6 +154,7 @@ def _call(document: Document) -> Call:
         if fields.get(name):
             fields[name] = datetime.fromisoformat(fields[name])
     fields["findings"] = _each(Finding, fields.get("findings"))
+    fields["result_kept"] = "result" in document
     return Call(**fields)
 
 

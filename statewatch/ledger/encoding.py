@@ -12,6 +12,7 @@ from statewatch.core.documents import Document, call_document, finding_document,
 from statewatch.core.model import UNATTRIBUTED, Call, Decision, Run, now
 from statewatch.core.records import Change, Column, Table
 from statewatch.core.redaction import Redaction
+from statewatch.ledger.dialogue import dialogue_data
 from statewatch.ledger.format import ROWS, VERSION, ascii_json, label
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ class Encoder:
 
     def params(self, run: Run) -> bytes:
         return self._of_run(run, "params", now(), {"params": self._redaction.params(run.params)})
+
+    def messages(self, run: Run, unchanged: int) -> bytes:
+        return self._of_run(run, "messages", now(), dialogue_data(run, unchanged, self._redaction))
 
     def call(self, run: Run, call: Call) -> bytes:
         document = call_document(call, self._redaction) | {"sqlstates": call.sqlstates}

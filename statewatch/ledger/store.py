@@ -115,6 +115,9 @@ class LedgerStore:
     def note_params(self, run: Run) -> None:
         self._outbox.add(lambda: self._encoder.params(run), vital=True)
 
+    def note_messages(self, run: Run, unchanged: int) -> None:
+        self._outbox.add(lambda: self._encoder.messages(run, unchanged))
+
     def note_call(self, run: Run, call: Call) -> None:
         self._outbox.add(lambda: self._encoder.call(run, call))
 

@@ -26,6 +26,9 @@ class Store(Protocol):
 
     def note_params(self, run: Run) -> None: ...
 
+    def note_messages(self, run: Run, unchanged: int) -> None:
+        """The run's dialogue is new after its first `unchanged` utterances."""
+
     def note_call(self, run: Run, call: Call) -> None:
         """A call that has finished."""
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 from statewatch.core import values
 from statewatch.core.errors import Conflict, Unavailable
 from statewatch.core.model import UNATTRIBUTED, Call, Ending, Outcome, Run, RunWarning, Subject
+from statewatch.dialogue.formats import Said
 from statewatch.policy import PolicySet
-from statewatch.runs import endings
+from statewatch.runs import dialogues, endings
 from statewatch.runs.attribution import Attribution, Claim
 from statewatch.runs.calls import Calls
 from statewatch.runs.commits import Commits
@@ -112,6 +113,11 @@ class Runs:
         self.context.store.note_params(run)
         return run
 
+    async def add_messages(self, run_id: str, said: Sequence[Said]) -> Run:
+        run = await self.live(run_id)
+        dialogues.add_messages(self.context, self._open_run(run_id), said)
+        return run
+
     async def check(self, run_id: str) -> Run:
         run = await self.get(run_id)
         if run.ending:
@@ -119,10 +125,17 @@ class Runs:
         return await endings.judged_now(self.context, self._open_run(run_id))
 
     async def finish(
-        self, run_id: str, ending: Ending, reply: str | None = None, cost_usd: Decimal | None = None
+        self,
+        run_id: str,
+        ending: Ending,
+        reply: str | None = None,
+        cost_usd: Decimal | None = None,
+        *,
+        said: Sequence[Said] = (),
     ) -> Run:
         live = self.registry.get(run_id)
         if live and live.is_open:
+            dialogues.add_messages(self.context, live, said)
             live.run.reply, live.run.cost_usd = reply, cost_usd
             self.end(live, ending)
         return await self.get(run_id)

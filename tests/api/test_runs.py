@@ -236,6 +236,9 @@ def test_the_openapi_document_describes_the_real_answers(desk):
     with desk.connect() as connection:
         connection.execute("update tickets set status = 'solved' where id = 3")
     exchange("post", "/v1/runs/{id}/calls/{call}/finish", {"is_error": False}, id=run, call=call)
+    exchange(
+        "post", "/v1/runs/{id}/messages", {"messages": [{"role": "user", "content": "Hi"}]}, id=run
+    )
     assert exchange("post", "/v1/runs/{id}/check", id=run)["errors"]
     exchange("patch", "/v1/runs/{id}", {"params": {"ticket": 3}}, id=run)
     judged = exchange(

@@ -1,0 +1,28 @@
+"""Keeping what was said in a run, and what its tools answered."""
+
+import time
+from collections.abc import Sequence
+from itertools import takewhile
+
+from statewatch.core.model import Run, Utterance
+from statewatch.dialogue import weaving
+from statewatch.dialogue.formats import Said
+from statewatch.runs.context import Context
+from statewatch.runs.live import LiveRun
+
+
+def add_messages(context: Context, live: LiveRun, said: Sequence[Said]) -> None:
+    if said and not live.run.dialogue_cut:
+        live.last_active = time.monotonic()
+        keep(context, live.run, weaving.with_messages(live.run.messages, said, time.time_ns()))
+
+
+def keep(context: Context, run: Run, dialogue: list[Utterance]) -> None:
+    """Make this the run's dialogue, as far as it fits, and record what has changed."""
+    fitting = weaving.within(dialogue, context.settings.limits.dialogue_bytes)
+    cut = run.dialogue_cut or fitting != dialogue
+    pairs = zip(run.messages, fitting, strict=False)
+    unchanged = len(list(takewhile(lambda pair: pair[0] is pair[1], pairs)))
+    if unchanged < max(len(fitting), len(run.messages)) or cut != run.dialogue_cut:
+        run.messages, run.dialogue_cut = fitting, cut
+        context.store.note_messages(run, unchanged)
