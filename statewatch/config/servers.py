@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from statewatch.config.units import is_http_url
+from statewatch.config.units import Seconds, is_http_url
 
 ErrorClass = Literal["transient", "precondition", "not_found", "invalid_arguments", "other"]
 
@@ -96,6 +96,8 @@ class VirtualTable(_ServerSection):
 class Probe(_ServerSection):
     tool: NameList
     """The writing tool or tools; globs are allowed."""
+    when: JmesPath | None = None
+    """A JMESPath over the call's `arguments`. The probe covers only calls for which it is true."""
     table: str
     """The entry of `tables` that the records belong to."""
     read: str
@@ -119,6 +121,10 @@ class ServerSettings(_ServerSection):
     """The workflow of requests that name none."""
     uses_database: bool = True
     """False for a server that never reaches the gate: its calls take no turns."""
+    read_only: Annotated[list[str], BeforeValidator(_listed)] | None = None
+    """Globs of the tools that change nothing. Once given, every other call needs a probe."""
+    cancel_delay_seconds: Seconds | None = None
+    """How long the server may finish a cancelled or timed-out call before it is told to stop."""
     errors: dict[ErrorClass, Patterns] = {}
     """For each outcome, regular expressions that mark the text of a result as that error."""
     tables: dict[str, VirtualTable] = {}

@@ -136,6 +136,7 @@ class Call:
     refusal: str | None = None
     refused_as: Outcome | None = None  # the outcome that goes with `refusal`
     sqlstates: list[str] = field(default_factory=list)  # errors that its SQL met at the gate
+    warning: RunWarning | None = None  # what its run gets when it finishes, in whatever way
     traceparent: str | None = None  # what the tool server is given
     tracestate: str | None = None  # and with it, if spans are exported
     jsonrpc_error: int | None = None  # the code, if the tool server answered with an error

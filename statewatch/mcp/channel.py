@@ -1,8 +1,6 @@
 """One stdio process, shared by many clients: whose answer or question is this?"""
 
 import asyncio
-import itertools
-import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +22,7 @@ from statewatch.mcp.messages import (
     is_answer,
     is_id,
     member,
+    own_id,
     starts_as_answer,
     too_large,
 )
@@ -34,14 +33,8 @@ log = structlog.get_logger()
 
 BACKLOG = 1000  # messages that wait for one slow client; later notifications are dropped
 _SUBSCRIPTION = RESERVED_META + "subscriptionId"
-_own_ids = (f"statewatch-{n}" for n in itertools.count(secrets.randbelow(1 << 40)))
 
 Outlet = Callable[[bytes], None]
-
-
-def own_id() -> str:
-    """An id for a request of the relay's, which no client will have in flight."""
-    return next(_own_ids)
 
 
 @dataclass(slots=True, eq=False)
@@ -56,6 +49,10 @@ class _OwedReply:
     session: McpSession | None  # None for the relay's own
     sent_at: float
     inbox: asyncio.Queue[bytes | Reply | ServerFailed] = field(default_factory=asyncio.Queue)
+
+    def disown(self) -> None:
+        """Its answer is still listened for, but the server's questions are no longer about it."""
+        self.session = None
 
     def pass_on(self, raw: bytes) -> None:
         if self.inbox.qsize() < BACKLOG:
@@ -117,6 +114,7 @@ class Channel:
             if pending.request is request:
                 self.process.write({**notice.message, "params": {**notice.params, "requestId": id}})
                 self._suspect(pending)
+                self._loop.call_later(self._limits.grace_seconds, pending.disown)
                 return True
         return False
 
@@ -219,7 +217,7 @@ class Channel:
                 self._turn_down(id, cause)
             return
         for pending in self._pending.values() if id is None else filter(None, [self._find(id)]):
-            pending.inbox.put_nowait(ServerFailed(cause, "other"))
+            pending.inbox.put_nowait(ServerFailed(cause, "other", working=id is None))
 
     def _fail_all(self, _: object) -> None:
         self._acquit()

@@ -1,4 +1,4 @@
-"""The environment of a tool server that the sidecar starts."""
+"""The command and the environment of a tool server that the sidecar starts."""
 
 import re
 from collections.abc import Mapping
@@ -6,16 +6,28 @@ from urllib.parse import unquote
 
 from statewatch.config.servers import ServerSettings
 from statewatch.config.settings import Settings
+from statewatch.core.errors import BadInput
 
 # libpq's variables describe the sidecar's own way into PostgreSQL, but for these few.
 _WITHHELD = re.compile(r"STATEWATCH_.*|PG(?!TZ$|DATESTYLE$|CLIENTENCODING$|APPNAME$)[A-Z]+")
 _PASSWORD = re.compile(r"://[^:/@]*:([^@]+)@|password\s*=\s*'?([^\s'&]+)")
+_DATABASE_URL = "{database_url}"
 
 
 def passwords_in(url: str) -> set[str]:
     """As they are written there, and decoded."""
     written = {match[1] or match[2] for match in _PASSWORD.finditer(url)}
     return written | {unquote(password) for password in written}
+
+
+def child_command(name: str, server: ServerSettings, gate_url: str | None) -> list[str]:
+    command = server.command or []
+    if gate_url is None and any(_DATABASE_URL in word for word in [*command, *server.env.values()]):
+        raise BadInput(
+            f"The tool server {name} asks for {_DATABASE_URL}, but there is no gate. "
+            "Give --database."
+        )
+    return [word.replace(_DATABASE_URL, gate_url or "") for word in command]
 
 
 def child_environment(
@@ -31,4 +43,5 @@ def child_environment(
         if not _WITHHELD.fullmatch(name) and secrets.isdisjoint({value, *passwords_in(value)})
     }
     gate = dict.fromkeys(server.database_env, gate_url) if gate_url else {}
-    return {**environment, **server.env, **gate}
+    own = {name: text.replace(_DATABASE_URL, gate_url or "") for name, text in server.env.items()}
+    return {**environment, **own, **gate}

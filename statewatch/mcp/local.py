@@ -14,7 +14,7 @@ import structlog
 
 from statewatch.config.settings import Limits
 from statewatch.core.errors import BadInput
-from statewatch.mcp.channel import BACKLOG, Channel, McpSession, own_id
+from statewatch.mcp.channel import BACKLOG, Channel, McpSession
 from statewatch.mcp.framing import StreamEvent
 from statewatch.mcp.messages import (
     CANCELLED,
@@ -25,6 +25,7 @@ from statewatch.mcp.messages import (
     Message,
     Reply,
     member,
+    own_id,
 )
 from statewatch.mcp.peers import NOBODY, Recipient, ServerFailed
 from statewatch.mcp.process import Program
@@ -74,7 +75,8 @@ class LocalServer:
     async def ask(self, request: ClientMessage, client: Recipient) -> Reply:
         if request.method == "initialize":
             return await self._initialize(request)
-        if (session := self._session(request)) is None:
+        session = self._session(request)
+        if session is None and client is not NOBODY:  # a task or a probe may outlast its session
             return _unknown_session(request)
         async with self._changing:
             channel = await self._channel(request.is_modern)
@@ -96,7 +98,13 @@ class LocalServer:
         return Reply(b"", None, 202)
 
     async def cancel(self, request: ClientMessage, notice: ClientMessage) -> bool:
-        return any(channel.cancel(request, notice) for channel in self._channels.values())
+        if not any(channel.cancel(request, notice) for channel in self._channels.values()):
+            raise ServerFailed("it was withdrawn before it was sent", reached=False)
+        return True
+
+    def exit_of(self, request: ClientMessage) -> asyncio.Future[int]:
+        channel = self._channels.get(request.is_modern and not self._one_era)
+        return channel.process.ended if channel else asyncio.get_running_loop().create_future()
 
     async def other(self, verb: str, request: ClientMessage, client: Recipient) -> Reply | None:
         if verb not in ("GET", "DELETE") or request.session is None:

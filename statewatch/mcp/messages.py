@@ -1,8 +1,10 @@
 """JSON-RPC messages: reading them strictly, and writing them back without changing a value."""
 
 import base64
+import itertools
 import json
 import re
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -33,6 +35,12 @@ _LEADING_ANSWER = re.compile(
     rb'\s*\{\s*(?:(?:%s|%s)\s*,\s*)*"(?:result|error)"' % (_PLAIN_MEMBER, _ID)
 )
 _TRAILING_ID = re.compile(rb"[{,]\s*%s(?:\s*,\s*%s)*\s*\}\s*$" % (_ID, _PLAIN_MEMBER))
+_own_ids = (f"statewatch-{n}" for n in itertools.count(secrets.randbelow(1 << 40)))
+
+
+def own_id() -> str:
+    """An id for a request of the relay's, which no client will have in flight."""
+    return next(_own_ids)
 
 
 class Malformed(Exception):
@@ -96,6 +104,13 @@ class ClientMessage:
         return ClientMessage(
             message if id is None else {**message, "id": id}, None, headers, self.query
         )
+
+    def routed(self, name: str) -> "ClientMessage":
+        """With the headers that repeat its method and its tool or task, if its era has them."""
+        if self.is_modern:
+            routing = {"mcp-method": str(self.method), "mcp-name": header_value(name)}
+            self.headers = {**self.headers, **routing}
+        return self
 
 
 @dataclass(slots=True)

@@ -5,9 +5,9 @@ import re
 import secrets
 from typing import Any
 
-from statewatch.core import jsontext
+from statewatch.core import jsontext, tracing
 from statewatch.core.errors import BadInput, Conflict, NotFound
-from statewatch.core.model import Run
+from statewatch.core.model import Call, Run
 from statewatch.core.tracing import Caller
 from statewatch.mcp.messages import ClientMessage
 from statewatch.runs.service import Runs
@@ -26,6 +26,16 @@ def caller_of(request: ClientMessage) -> Caller:
     traceparent = traceparent_of(request)
     carrier = request.meta if request.meta.get("traceparent") == traceparent else request.headers
     return Caller(traceparent, carrier.get("tracestate"), str(request.id))
+
+
+def pass_trace_on(request: ClientMessage, call: Call) -> None:
+    if call.traceparent:
+        context = {"traceparent": call.traceparent}
+        if state := call.tracestate or tracing.caller.get().tracestate_in(call.traceparent):
+            context["tracestate"] = state
+        request.message["params"] = {**request.params, "_meta": {**request.meta, **context}}
+        request.headers = {**request.headers, **context}
+        request.raw = None
 
 
 def _named(request: ClientMessage, what: str) -> str | None:
@@ -72,6 +82,10 @@ class Naming:
             return self._process_id
         traceparent = traceparent_of(request) if self._by_trace else None
         return traceparent and traceparent[3:35]
+
+    def is_explicit(self, request: ClientMessage) -> bool:
+        """Whether it names its run itself, and not by its process or its trace."""
+        return _named(request, "run") is not None
 
     def workflow(self, request: ClientMessage) -> str | None:
         return _named(request, "workflow") or self._workflow

@@ -74,6 +74,13 @@ def text_of(result: Message) -> str:
     return "\n".join(texts_of(result))
 
 
+def leaves_open(reply: Reply) -> bool:
+    """Whether the server may still be at work: this is a gateway's timeout, say, and no answer."""
+    if reply.status in (408, 502, 503, 504):
+        return True
+    return reply.message is None and not 400 <= reply.status < 500
+
+
 def wants_input(reply: Reply) -> bool:
     """Whether the client is to answer a question and then repeat the request."""
     return member(reply.message, "result").get("resultType") == "input_required"

@@ -1,5 +1,6 @@
 """The two sides of the relay, whatever their transport."""
 
+import asyncio
 from typing import Protocol
 
 from statewatch.core.model import Outcome
@@ -58,6 +59,9 @@ class ToolServer(Protocol):
 
     async def cancel(self, request: ClientMessage, notice: ClientMessage) -> bool:
         """Ask the server to stop. False if dropping `ask` is the way to say so."""
+
+    def exit_of(self, request: ClientMessage) -> asyncio.Future[int]:
+        """Done once the process that was sent the request has ended, where that can be known."""
 
     async def other(self, verb: str, request: ClientMessage, client: Recipient) -> Reply | None:
         """An HTTP request with no message: the GET of a stream, the DELETE of a session."""

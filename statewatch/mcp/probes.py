@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
@@ -16,17 +16,17 @@ from statewatch.core import jsontext
 from statewatch.core.errors import BadInput
 from statewatch.core.netting import changes_between
 from statewatch.core.records import Change, Column, Row, Table
-from statewatch.mcp.channel import own_id
 from statewatch.mcp.exchange import Exchange
 from statewatch.mcp.messages import (
     RESERVED_META,
     ClientMessage,
     Message,
     Reply,
-    header_value,
     member,
+    own_id,
 )
-from statewatch.mcp.outcomes import Classifier, texts_of
+from statewatch.mcp.mistakes import Mistake, Rejection, mistake_in
+from statewatch.mcp.outcomes import Classifier, Failure, texts_of
 from statewatch.mcp.peers import NOBODY, ServerFailed
 from statewatch.mcp.rows import Unreadable, rows_of
 
@@ -64,13 +64,27 @@ class _WithoutResult(dict[str, Any]):
         return super().get(name, default)
 
 
-@dataclass
+class _Rejected(Unreadable):
+    """The read tool answered with an error."""
+
+    def __init__(self, rejection: Rejection) -> None:
+        super().__init__(f"it answered with an error ({rejection.failure.outcome or 'other'})")
+        self.rejection = rejection
+
+
+@dataclass(eq=False)
 class Sighting:
     """What the probes of one call have seen so far."""
 
-    probes: list[Probe]
-    before: list[list[Row] | None]  # None if only the result says which records to read
+    # Each probe with its rows before the call; None if only the result says which to read.
+    before: list[tuple[Probe, list[Row] | None]] = field(default_factory=list)
+    # Each probe whose read tool answered with an error before the call.
+    rejected: list[tuple[Probe, _Rejected]] = field(default_factory=list)
+    # Of earlier calls that the server may still have been working on.
+    rivals: list["Sighting"] = field(default_factory=list)
     failure: str | None = None
+    # The call failed and nothing could be read, but the words of the errors blame an argument.
+    is_presumed_harmless: bool = False
 
 
 class Prober:
@@ -78,28 +92,46 @@ class Prober:
         self._probes, self._tables, self._classifier = server.probes, tables_of(server), classifier
         # Between one call's two readings no other call may write, or it would get the blame.
         self.exclusive = asyncio.Lock()
+        self._unanswered: set[Sighting] = set()  # of the calls that may do so all the same
 
-    def probes_for(self, tool: str) -> list[Probe]:
-        return [p for p in self._probes if any(fnmatchcase(tool, glob) for glob in p.tool)]
+    def names(self, tool: str) -> bool:
+        return any(_names(probe, tool) for probe in self._probes)
+
+    def probes_for(self, call: ClientMessage) -> list[Probe]:
+        named = (probe for probe in self._probes if _names(probe, call.params["name"]))
+        return [probe for probe in named if _applies(probe, call)]
+
+    def beware_of(self, seen: Sighting, until: asyncio.Future[Any]) -> None:
+        """Its call was given up, and may yet change what it was meant to."""
+        self._unanswered.add(seen)
+        until.add_done_callback(lambda _: self._unanswered.remove(seen))
 
     async def before(self, probes: list[Probe], exchange: Exchange) -> Sighting:
-        seen = Sighting([], [])
-        context = _WithoutResult(arguments=member(exchange.request.params, "arguments"))
+        seen = Sighting(rivals=list(self._unanswered))
+        context = _context_of(exchange.request)
         for probe in probes:
             try:
-                seen.before.append(await self._read(probe, context, exchange))
-                seen.probes.append(probe)
+                seen.before.append((probe, await self._read(probe, context, exchange)))
+            except _Rejected as error:
+                seen.rejected.append((probe, error))
             except Unreadable as error:
                 seen.failure = _failed(probe, "before", error)
         return seen
 
-    async def after(self, seen: Sighting, exchange: Exchange, reply: Reply | None) -> list[Change]:
+    async def after(
+        self, seen: Sighting, exchange: Exchange, reply: Reply | None, failed: Failure | None
+    ) -> list[Change]:
         """`reply` is None if the call gave no result. Adds to `seen.failure`."""
-        context: Message = _WithoutResult(arguments=member(exchange.request.params, "arguments"))
+        context = _context_of(exchange.request)
+        for probe, error in seen.rejected:
+            mistake = failed and await self._mistake(probe, error.rejection, exchange, failed)
+            if not mistake:
+                seen.failure = _failed(probe, "before", error)
+            seen.is_presumed_harmless |= mistake is Mistake.PRESUMED
         if reply:
             context = {**context, "result": _value_of(member(reply.message, "result"))}
         changes: dict[Any, Change] = {}  # two probes may see the same record
-        for probe, before in zip(seen.probes, seen.before, strict=True):
+        for probe, before in seen.before:
             try:
                 after = await self._read(probe, context, exchange)
             except Unreadable as error:
@@ -108,7 +140,34 @@ class Prober:
             for change in changes_between(self._tables[probe.table], before or [], after or []):
                 if before is not None or change.identity not in changes:
                     changes[change.identity] = change
-        return [c for c in changes.values() if c.changed_columns()]
+        found = [change for change in changes.values() if change.changed_columns()]
+        if any(self._may_be_of(rival, change) for rival in seen.rivals for change in found):
+            seen.failure = "the probes cannot tell this call's changes from an unanswered call's"
+        return found
+
+    async def _mistake(
+        self, probe: Probe, before: Rejection, exchange: Exchange, failed: Failure
+    ) -> Mistake | None:
+        mistake = mistake_in(before, exchange.request.params["name"], failed)
+        try:
+            if mistake:  # a record that the call has made would be there now
+                await self._read(probe, _context_of(exchange.request), exchange)
+        except _Rejected as error:
+            return mistake if error.rejection == before else None
+        except Unreadable:
+            pass
+        return None
+
+    def _may_be_of(self, rival: Sighting, change: Change) -> bool:
+        table = change.table
+        for probe, rows in rival.before:
+            if self._tables[probe.table] is not table:
+                continue
+            if change.before is None:
+                return True
+            if table.identity(change.before) in map(table.identity, rows or ()):
+                return True
+        return False
 
     async def _read(
         self, probe: Probe, context: Mapping[str, Any], exchange: Exchange
@@ -129,7 +188,7 @@ class Prober:
         if failure := self._classifier.failure(reply, in_session=request.session is not None):
             if failure.outcome == "not_found" and failure.ran and arguments == found:
                 return []
-            raise Unreadable(f"it answered with an error ({failure.outcome or 'other'})")
+            raise _Rejected(Rejection(probe.read, found, failure))
         result = member(reply.message, "result")
         if result.get("resultType", "complete") != "complete":
             raise Unreadable("it asked for input")
@@ -142,6 +201,24 @@ class Prober:
         return rows_of(self._tables[probe.table], records)
 
 
+def _names(probe: Probe, tool: str) -> bool:
+    return any(fnmatchcase(tool, glob) for glob in probe.tool)
+
+
+def _applies(probe: Probe, call: ClientMessage) -> bool:
+    """A condition that cannot be told covers nothing, which is then reported."""
+    if probe.when is None:
+        return True
+    try:
+        return _search(f"!({probe.when})", _context_of(call)) is False
+    except (Unreadable, _NoResult):
+        return False
+
+
+def _context_of(call: ClientMessage) -> Message:
+    return _WithoutResult(arguments=member(call.params, "arguments"))
+
+
 def _failed(probe: Probe, when: str, error: Unreadable) -> str:
     return f"the probe of {probe.table} could not read {probe.read} {when} the call: {error}"
 
@@ -150,11 +227,7 @@ def _read_request(call: ClientMessage, tool: str, arguments: Message) -> ClientM
     trace_context = ("traceparent", "tracestate")
     meta = {k: v for k, v in call.meta.items() if k.startswith(RESERVED_META) or k in trace_context}
     params = {"name": tool, "arguments": arguments, "_meta": meta}
-    request = call.sibling("tools/call", params, own_id())
-    if call.is_modern:
-        routing = {"mcp-method": "tools/call", "mcp-name": header_value(tool)}
-        request.headers = {**request.headers, **routing}
-    return request
+    return call.sibling("tools/call", params, own_id()).routed(tool)
 
 
 def _value_of(result: Message) -> Any:

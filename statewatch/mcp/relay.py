@@ -89,7 +89,7 @@ class Relay:
         work: asyncio.Future[Reply | None] = asyncio.ensure_future(
             resumed.replay(last_id, client)
             if resumed and verb == "GET"
-            else self.routes[name].upstream.other(verb, request, client)
+            else self.routes[name].other(verb, request, client)
         )
         gone = asyncio.create_task(_disconnect(receive, work.cancel))
         self._streams.add(work)

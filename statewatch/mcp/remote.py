@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 from collections.abc import Mapping
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
@@ -71,7 +72,7 @@ class RemoteServer:
 
         # The relay resumes a broken stream itself: it has to see the answer, client or no client.
         while True:
-            events, reply, alive = Events(self._limit), None, True
+            events, reply = Events(self._limit), None
             try:
                 await client.begin(_returned(response))
                 while chunk := await response.read():
@@ -82,13 +83,13 @@ class RemoteServer:
                             return reply
                         await pass_on(event)
             except EventTooLarge:
-                raise self._too_large() from None
+                raise self._too_large(working=True) from None
             except OSError:
-                alive = False
+                pass
             finally:
                 response.release(nearly_over=reply is not None)
             if last_id is None or request.is_modern:
-                raise self._failed("closed the stream before it answered", working=alive)
+                raise self._failed("closed the stream before it answered")
             await asyncio.sleep(pause)
             response = await self._resume(request, last_id)
 
@@ -98,8 +99,13 @@ class RemoteServer:
     async def cancel(self, request: ClientMessage, notice: ClientMessage) -> bool:
         if request.is_modern:
             return False
-        await self.tell(notice)
+        with contextlib.suppress(ServerFailed):  # the answer may come all the same
+            await self.tell(notice)
         return True
+
+    def exit_of(self, request: ClientMessage) -> asyncio.Future[int]:
+        """Never: even a refused connection may be a proxy's, or a server's that is draining."""
+        return asyncio.get_running_loop().create_future()
 
     async def other(self, verb: str, request: ClientMessage, client: Recipient) -> Reply | None:
         if verb not in ("GET", "DELETE", "OPTIONS"):
@@ -153,7 +159,7 @@ class RemoteServer:
             if response.header(b"content-encoding").lower() not in (b"", b"identity"):
                 response.release()
                 cause = f"the tool server {self._name} compressed its answer although asked not to"
-                raise ServerFailed(cause, "other")
+                raise ServerFailed(cause, "other", working=_is_stream(response))
             if response.status not in (301, 302, 303, 307, 308):
                 return response
             # Passed on, a redirect would lead the client around the relay.
@@ -189,12 +195,14 @@ class RemoteServer:
         message = read_from_server(raw)
         return Reply(raw, message if message and is_answer(message) else None, status, headers)
 
-    def _failed(self, what: str, *, reached: bool = True, working: bool = False) -> ServerFailed:
+    def _failed(self, what: str, *, reached: bool = True) -> ServerFailed:
+        """A broken connection does not stop the work that was asked for over it."""
         cause = f"the tool server {self._name} {what}"
-        return ServerFailed(cause, reached=reached, working=working)
+        return ServerFailed(cause, reached=reached, working=reached)
 
-    def _too_large(self) -> ServerFailed:
-        return ServerFailed(too_large("the tool server's message", self._limit), "other")
+    def _too_large(self, *, working: bool = False) -> ServerFailed:
+        cause = too_large("the tool server's message", self._limit)
+        return ServerFailed(cause, "other", working=working)
 
 
 def _target(path: str, query: str) -> str:

@@ -1,5 +1,7 @@
 """Everything that a client sends to one tool server, whatever transport it came by."""
 
+import asyncio
+import contextlib
 import os
 from typing import Any
 
@@ -7,11 +9,13 @@ import structlog
 
 from statewatch.config.servers import ServerSettings
 from statewatch.config.settings import Settings
+from statewatch.core import tracing
 from statewatch.core.errors import BadInput, Conflict, NotFound, StatewatchError
 from statewatch.mcp import check
 from statewatch.mcp.calls import ToolCalls
-from statewatch.mcp.environment import child_environment, passwords_in
+from statewatch.mcp.environment import child_command, child_environment, passwords_in
 from statewatch.mcp.exchange import Exchange, Unanswered
+from statewatch.mcp.late import LateWork, exchange_stopped
 from statewatch.mcp.local import LocalServer
 from statewatch.mcp.messages import (
     CANCELLED,
@@ -22,10 +26,12 @@ from statewatch.mcp.messages import (
     is_id,
     member,
 )
-from statewatch.mcp.naming import Naming
-from statewatch.mcp.peers import Recipient, ServerFailed, ToolServer
+from statewatch.mcp.naming import Naming, caller_of
+from statewatch.mcp.peers import NOBODY, Recipient, ServerFailed, ToolServer
 from statewatch.mcp.process import Program
+from statewatch.mcp.reads import Reads, needs_turn
 from statewatch.mcp.remote import RemoteServer
+from statewatch.mcp.task_board import NoticeFilter, Posting
 from statewatch.runs.service import Runs
 
 log = structlog.get_logger()
@@ -39,24 +45,35 @@ class Route:
         self._name, self._runs, self._settings = name, runs, settings
         self.upstream = _upstream(name, server, runs, settings, gate_url)
         self.naming = Naming(runs, server.workflow, settings.runs_by_trace)
-        self._calls = ToolCalls(runs, settings, server, self.naming)
+        self._late = LateWork(settings.limits)
+        self._calls = ToolCalls(name, runs, settings, self.naming, self._late)
+        self._reads = Reads(runs, server, self.naming, self._late)
+        self.tasks = self._calls.tasks
+        self._goodbyes: set[asyncio.Task[None]] = set()  # sessions that end after their tasks
         self._in_flight: dict[tuple[str | None, Any], list[Exchange]] = {}  # by session and id
 
     async def close(self) -> None:
         await self._calls.close()
+        self._late.close()
+        for goodbye in self._goodbyes:
+            goodbye.cancel()
         await self.upstream.close()
 
     def exchange(self, request: ClientMessage, client: Recipient) -> Exchange:
-        return Exchange(self.upstream, request, client, self._settings.limits)
+        exchange = Exchange(self.upstream, request, client, self._settings.limits)
+        exchange.stream = NoticeFilter(self.tasks, request.session, client)
+        return exchange
 
     async def relay(self, exchange: Exchange) -> None:
         """Relay a request, and answer its client."""
         request = exchange.request
         key = (request.session, request.id)
         self._in_flight.setdefault(key, []).append(exchange)
+        tracing.caller.set(caller_of(request))
         try:
             if request.method != "tools/call":
-                await self._pass_through(exchange)
+                takes_turn = self._calls.uses_database and needs_turn(request)
+                await (self._reads.relay if takes_turn else self._pass_through)(exchange)
             elif self._settings.check_tool and request.params["name"] == check.NAME:
                 await exchange.client.answer(await self._check(request))
             else:
@@ -80,7 +97,8 @@ class Route:
             meant = [
                 exchange
                 for exchange in self._in_flight.get((request.session, id), ())
-                if request.session or _same_caller(exchange.request, request)
+                if exchange.is_awaited
+                and (request.session or _same_caller(exchange.request, request))
             ]
             if len(meant) == 1:
                 meant[0].cancel(request)
@@ -90,25 +108,43 @@ class Route:
         except ServerFailed as failure:
             return Reply.error(None, INTERNAL_ERROR, f"statewatch: {failure}", 502)
 
+    async def other(self, verb: str, request: ClientMessage, client: Recipient) -> Reply | None:
+        """An HTTP request with no message."""
+        if verb == "DELETE" and request.session and (running := self.tasks.running_for(request)):
+            goodbye = asyncio.create_task(self._end_session(request, running))
+            self._goodbyes.add(goodbye)
+            goodbye.add_done_callback(self._goodbyes.discard)
+            return Reply(b"", None, 200)
+        stream = NoticeFilter(self.tasks, request.session, client)
+        return await self.upstream.other(verb, request, stream)
+
+    async def _end_session(self, request: ClientMessage, running: list[Posting]) -> None:
+        """Its tasks would go on without it, and nobody could ask about them."""
+        for posting in running:
+            await posting.finished.wait()
+        with contextlib.suppress(ServerFailed, TimeoutError):
+            async with asyncio.timeout(self._settings.limits.call_seconds):
+                await self.upstream.other("DELETE", request, NOBODY)
+
     async def _pass_through(self, exchange: Exchange) -> None:
         request, client = exchange.request, exchange.client
+        await self.upstream.settled()
+        if (reply := self.tasks.own_answer(request)) or exchange.cancelled:
+            await client.answer(reply)
+            return
         try:
-            await self.upstream.settled()
-            if exchange.cancelled:
-                await client.answer(None)
-                return
-            reply = await exchange.reply(timed=request.method not in _ENDLESS)
+            with self.tasks.asking(exchange):
+                reply = await exchange.reply(timed=request.method not in _ENDLESS)
         except ServerFailed as failure:
             reply = Reply.error(request.id, INTERNAL_ERROR, f"statewatch: {failure}")
         except Unanswered as cause:
-            if exchange.cancelled:
-                late = await exchange.withdraw()
-                await client.answer(late and self._shown(request, late))
-            else:
-                await client.answer(Reply.error(request.id, INTERNAL_ERROR, f"statewatch: {cause}"))
-                await exchange.withdraw()
-            return
-        await client.answer(self._shown(request, reply))
+            self._late.listen(exchange_stopped(exchange, 0), harmless=True)
+            if not exchange.cancelled:
+                error = Reply.error(request.id, INTERNAL_ERROR, f"statewatch: {cause}")
+                await client.answer(self.tasks.own_answer(request) or error)
+                return
+            reply = await exchange.late_reply()
+        await client.answer(reply and await self.tasks.shown(request, self._shown(request, reply)))
 
     def _shown(self, request: ClientMessage, reply: Reply) -> Reply:
         """A `tools/list` as this run may see it; any other reply as it is."""
@@ -117,6 +153,7 @@ class Route:
             return reply
         run_id, workflow = self.naming.run_id(request), self.naming.workflow(request)
         named = [(str(tool.get("name")), tool) for tool in listed if isinstance(tool, dict)]
+        self._calls.coverage.note_hints(named)
         tools = [tool for name, tool in named if self._runs.offers(run_id, workflow, name)]
         if self._settings.check_tool:
             tools = [tool for tool in tools if tool.get("name") != check.NAME]
@@ -168,5 +205,5 @@ def _upstream(
         return runs.redaction.free_text(line)
 
     environment = child_environment(os.environ, settings, server, gate_url)
-    program = Program(name, server.command or (), environment, limit, loggable)
+    program = Program(name, child_command(name, server, gate_url), environment, limit, loggable)
     return LocalServer(program, settings.limits)

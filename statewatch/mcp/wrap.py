@@ -16,6 +16,7 @@ from statewatch.mcp.messages import (
     INVALID_REQUEST,
     ClientMessage,
     Malformed,
+    Message,
     Reply,
     find_id,
     read_from_client,
@@ -79,7 +80,6 @@ async def serve_stdio(relay: Relay, name: str) -> int:
     server = route.upstream
     assert isinstance(server, LocalServer)
     stdout = _Stdout()
-    server.dedicate(McpSession(outlet=stdout.put))
     route.naming.stand_for_a_run()
     working: set[asyncio.Task[Any]] = set()
     subscriptions: set[asyncio.Task[Any]] = set()
@@ -88,6 +88,15 @@ async def serve_stdio(relay: Relay, name: str) -> int:
     def begin(work: Coroutine[Any, Any, Any], among: set[asyncio.Task[Any]]) -> None:
         among.add(task := loop.create_task(work))
         task.add_done_callback(among.discard)
+
+    async def pass_notice_on(notice: Message) -> None:
+        stdout.put(await route.tasks.shown_notice(None, notice))
+
+    def on_server_line(raw: bytes) -> None:
+        if notice := route.tasks.notice_in(raw):
+            begin(pass_notice_on(notice), working)
+        else:
+            stdout.put(raw)
 
     def on_line(line: bytes | Overlong) -> None:
         try:
@@ -107,6 +116,7 @@ async def serve_stdio(relay: Relay, name: str) -> int:
             among = subscriptions if request.method == "subscriptions/listen" else working
             begin(route.relay(route.exchange(request, stdout)), among)
 
+    server.dedicate(McpSession(outlet=on_server_line))
     reading = (loop, limits.mcp_message_bytes, on_line, lambda: stdin_closed.set_result(None))
     threading.Thread(target=_read_stdin, args=reading, daemon=True).start()
     try:

@@ -19,6 +19,7 @@ from statewatch.runs.outcomes import outcome_of
 from statewatch.runs.ports import Captured
 from statewatch.runs.readers import RunReader
 from statewatch.runs.refusals import Refusal, refusal_of
+from statewatch.runs.unseen import warn
 
 
 class Calls:
@@ -113,6 +114,8 @@ class Calls:
         fallback = outcome_of(call.sqlstates) if call.is_error else "ok"
         call.outcome = call.refused_as or outcome or fallback
         del live.unfinished[call]
+        if call.warning:
+            warn(live, call.warning)
         live.last_active = time.monotonic()
         if call.is_listed:
             if live.run.is_whole_job:  # a lone call is recorded only with its decisions

@@ -9,7 +9,7 @@ from typing import Any
 
 from statewatch.core import values
 from statewatch.core.errors import Conflict, Unavailable
-from statewatch.core.model import UNATTRIBUTED, Call, Ending, Outcome, Run, RunWarning, Subject
+from statewatch.core.model import UNATTRIBUTED, Call, Ending, Outcome, Run, Subject
 from statewatch.dialogue.formats import Said
 from statewatch.policy import PolicySet
 from statewatch.runs import dialogues, endings
@@ -22,7 +22,7 @@ from statewatch.runs.opening import DEFAULT_WORKFLOW, RunRequest, prepare
 from statewatch.runs.ports import Captured, PendingCommit
 from statewatch.runs.refusals import Refusal
 from statewatch.runs.registry import Registry
-from statewatch.runs.unseen import GateUse, warn
+from statewatch.runs.unseen import GateUse
 from statewatch.runs.writes import Writes
 
 __all__ = ["RunRequest", "Runs"]
@@ -224,10 +224,6 @@ class Runs:
             self.calls.finish(call, is_error=True)
             raise
         return call
-
-    def warn(self, call: Call, warning: RunWarning) -> None:
-        if live := self.calls.owner(call):
-            warn(live, warning)
 
     async def resume_call(self, call: Call, *, uses_database: bool = True) -> None:
         """Take a turn again for a call that released it to ask the user something."""

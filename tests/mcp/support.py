@@ -93,8 +93,8 @@ class Mcp:
         headers = self.headers.copy()
         if self.modern:
             headers.update({"mcp-protocol-version": MODERN, "mcp-method": message["method"]})
-            if "name" in message["params"]:
-                headers["mcp-name"] = message["params"]["name"]
+            if name := message["params"].get("name") or message["params"].get("uri"):
+                headers["mcp-name"] = name
         headers.update(more)
         body = message if isinstance(message, bytes) else json.dumps(message)
         return self.http.stream("POST", self.path, content=body, headers=headers)

@@ -51,7 +51,10 @@ approve: [{name: needs-a-yes, tool: send_if_agreed}]
 @pytest.fixture(scope="module")
 def sidecar(serve_desk):
     policies = (NEVER_SOLVED, MAIL, WATCHED, OPTIONAL, CONSENT)
-    return serve_desk(*policies, workflows=["support"], check_tool=True, runs_by_trace=True)
+    limits = {"grace_seconds": 0.2, "late_seconds": 0.01}
+    return serve_desk(
+        *policies, workflows=["support"], check_tool=True, runs_by_trace=True, limits=limits
+    )
 
 
 @pytest.fixture

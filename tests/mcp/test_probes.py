@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.mcp.support import Mcp, command, text
+from tests.support.sidecar import eventually
 
 UPGRADE = """
 version: 1
@@ -18,9 +19,14 @@ require:
   - {name: credit-is-bounded, table: contacts, op: update, check: new.credit <= 100}
 """
 NOTE_PROBE = {"table": "notes", "read": "find_notes", "arguments": {"id": "result.note_id"}}
+ITEM_PROBE = {
+    "tool": "update_item",
+    "read": "get_item",
+    "arguments": {"table": "arguments.table", "id": "arguments.id"},
+}
 CRM = {
     "command": command("crm"),
-    "errors": {"not_found": "no such contact"},
+    "errors": {"not_found": "no such contact", "invalid_arguments": "no valid id"},
     "tables": {
         "contacts": {
             "key": "id",
@@ -30,20 +36,28 @@ CRM = {
     },
     "probes": [
         {
-            "tool": ["update_contact", "delete_*"],
+            "tool": ["update_contact", "delete_*", "rename_contact"],
             "table": "contacts",
             "read": "get_contact",
             "arguments": {"id": "arguments.contact_id"},
         },
         {"tool": "add_note", **NOTE_PROBE, "records": "notes"},
         {"tool": "touch_notes", **NOTE_PROBE, "records": "misspelt"},
+        {**ITEM_PROBE, "table": "contacts", "when": "arguments.table != 'notes'"},
+        {
+            **ITEM_PROBE,
+            "table": "notes",
+            "when": "arguments.table == 'notes' && arguments.id < `9`",
+        },
     ],
 }
 
 
 @pytest.fixture(scope="module")
 def sidecar(serve_module, app):
-    return serve_module(app, UPGRADE, database=None, mcp={"crm": CRM})
+    servers = {"crm": CRM, "strict": {**CRM, "read_only": ["get_*", "reset"]}}
+    limits = {"grace_seconds": 0.05, "late_seconds": 60}
+    return serve_module(app, UPGRADE, database=None, mcp=servers, limits=limits)
 
 
 @pytest.fixture
@@ -153,3 +167,80 @@ def test_runs_that_write_one_record_at_once_are_not_blamed_for_each_other(sideca
     with ThreadPoolExecutor() as pool:
         seen = pool.map(columns_changed, [{"tier": "gold"}, {"credit": 5}])
         assert list(seen) == [["tier"], ["credit"]]
+
+
+def warned(run):
+    return [(warning["kind"], warning["tool"]) for warning in run["warnings"]]
+
+
+def test_a_probe_may_depend_on_an_argument(sidecar, crm, run):
+    crm.call("update_item", run, table="contacts", id=1, fields={"tier": "gold"})
+    crm.call("update_item", run, table="notes", id=1, fields={"text": "upgraded"})
+    judged = sidecar.finish(run)
+    assert (judged["verdict"], judged["warnings"]) == ("pass", [])
+
+
+def test_a_call_that_no_probe_covers_is_a_warning(sidecar, crm, run):
+    crm.tools()
+    for tool in ("reset", "count_contacts", "no_such_tool"):
+        crm.call(tool, run)
+    crm.call("get_contact", run, id=1)
+    crm.call("update_item", run, table="notes", id=9, fields={})
+    upgrade(crm, run)
+    judged = sidecar.finish(run)
+    assert judged["verdict"] == "pass"
+    assert warned(judged) == [("unprobed_tool", "reset"), ("unprobed_tool", "update_item")]
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "verdict"),
+    [
+        ("get_contact", {"id": 1}, "pass"),
+        ("no_such_tool", {}, "pass"),
+        ("count_contacts", {}, "error"),
+        ("update_item", {"table": "notes", "id": 9, "fields": {}}, "error"),
+    ],
+)
+def test_with_read_only_it_is_an_error(sidecar, run, tool, arguments, verdict):
+    strict = Mcp(sidecar, "strict")
+    strict.tools()
+    strict.call("reset", run)
+    upgrade(strict, run)
+    strict.call(tool, run, **arguments)
+    judged = sidecar.finish(run)
+    assert (judged["verdict"], judged["warnings"]) == (verdict, [])
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "verdict", "warnings"),
+    [
+        ("rename_contact", {"contact_id": "x", "name": "Al"}, "pass", 0),
+        ("update_item", {"table": "contcts", "id": 1, "fields": {}}, "pass", 1),
+        ("rename_contact", {"contact_id": "x", "name": ""}, "error", 0),
+        # It writes, and then fails in the same words as the reads.
+        ("update_item", {"table": "contacts", "id": 13, "fields": {}}, "error", 0),
+    ],
+)
+def test_only_a_mistyped_argument_excuses_a_failed_read(
+    sidecar, crm, run, tool, arguments, verdict, warnings
+):
+    assert crm.call(tool, run, **arguments)["isError"]
+    upgrade(crm, run)
+    judged = sidecar.finish(run)
+    assert (judged["verdict"], warned(judged)) == (verdict, [("unread_failure", tool)] * warnings)
+
+
+def test_a_record_that_a_cancelled_call_may_still_change_is_not_charged_to_another(sidecar, crm):
+    first, same, other = (sidecar.open(params={"contact": 1}) for _ in range(3))
+    slow = crm.calling("update_contact", first, contact_id=2, fields={"tier": "slow"}, pause=60)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(crm.post, slow)
+        eventually(lambda: "slow" in text(crm.call("get_contact", id=2)))
+        crm.notify("notifications/cancelled", requestId=slow["id"])
+    crm.call("update_contact", same, contact_id=2, fields={"tier": "gold"})
+    crm.call("update_contact", other, contact_id=1, fields={"tier": "gold"})
+    assert [sidecar.finish(run)["verdict"] for run in (first, same, other)] == [
+        "error",
+        "error",
+        "fail",
+    ]

@@ -5,6 +5,7 @@ import itertools
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
 
 server = MCPServer("crm", log_level="CRITICAL")
 contacts, notes, note_ids = {}, {}, itertools.count(1)
@@ -58,6 +59,33 @@ def find_notes(id: int) -> dict:
 @server.tool()
 def touch_notes() -> dict:
     return {"note_id": add_note("touched")["note_id"]}
+
+
+def records_of(table):
+    if table not in ("contacts", "notes"):
+        raise ToolError(f"there is no table {table}")
+    return contacts if table == "contacts" else notes
+
+
+@server.tool()
+def get_item(table: str, id: int) -> dict:
+    return get_contact(id) if records_of(table) is contacts else notes.get(id, {})
+
+
+@server.tool()
+def update_item(table: str, id: int, fields: dict) -> dict:
+    records_of(table).setdefault(id, {"id": id}).update(fields)
+    return get_item(table, id)
+
+
+@server.tool()
+def rename_contact(contact_id: str, name: str) -> str:
+    raise ToolError("that is no valid id" if name else "the name is empty")
+
+
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
+def count_contacts() -> int:
+    return len(contacts)
 
 
 server.run()

@@ -33,6 +33,12 @@ async def execute(sql, params=None):
         await connection.execute(sql, params)
 
 
+async def status_of(id):
+    async with await psycopg.AsyncConnection.connect(os.environ["DATABASE_URL"]) as connection:
+        found = await connection.execute("select status from tickets where id = %s", (id,))
+        return (await found.fetchone())[0]
+
+
 def ask_consent() -> Elicit[Consent]:
     return Elicit("Send it?", Consent)
 
@@ -108,6 +114,20 @@ def build():
     @server.resource("desk://hours")
     def hours() -> str:
         return "9 to 5"
+
+    @server.resource("desk://tickets/{id}")
+    async def ticket(id: str) -> str:
+        return await status_of(id)
+
+    @server.resource("desk://mark/{id}/{status}")
+    async def mark(id: str, status: str) -> str:
+        with contextlib.suppress(psycopg.errors.CheckViolation):
+            await execute("update tickets set status = %s where id = %s", (status, id))
+        return "marked"
+
+    @server.prompt()
+    async def about(id: str) -> str:
+        return await status_of(id)
 
     @server.prompt()
     def greet(name: str) -> str:
