@@ -81,6 +81,11 @@ class ApplicationDatabase:
         return cls(url, virtual, settings.limits.judge_seconds, gated=settings.database is not None)
 
     @property
+    def version(self) -> str | None:
+        """Changes when a migration has been noticed."""
+        return self._version
+
+    @property
     def reader(self) -> Reader:
         return self
 

@@ -9,9 +9,11 @@ from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
 from statewatch.gate import wire
 from statewatch.gate.backend import Backend, Interrupted, Owner
-from statewatch.gate.judged import CommitSteps, GatedTransaction
+from statewatch.gate.effects import SessionEffects, effects_of
+from statewatch.gate.judged import COUNT_LARGE_OBJECTS, CommitSteps, GatedTransaction
 from statewatch.gate.pending import Committer
 from statewatch.gate.services import Services
+from statewatch.gate.statements import ClientStatement
 from statewatch.gate.steps import Step
 from statewatch.gate.upstream import LoginFailed
 from statewatch.gate.visit import OWN_SETTINGS, READ_ONLY
@@ -23,7 +25,8 @@ _BEGIN = [
     Step(f"select pg_catalog.pg_try_advisory_xact_lock_shared{HELD_MARK}"),
 ]
 _COMMIT = CommitSteps([READ_ONLY, Step("commit", clients=True)])
-_NO_COMMIT = CommitSteps((), real=False)
+_INSERTING_VERBS = (b"insert", b"merge", b"copy", b"with", b"call", b"do")
+NO_COMMIT = CommitSteps((), real=False)
 
 
 class Guest(Owner, Protocol):
@@ -43,6 +46,28 @@ class HeldBackend:
         self._expiry: asyncio.TimerHandle | None = None
         self._xid: str | None = None  # of the run's transaction, to see that it is still that one
         self._lost: str | None = None  # why it is gone
+        # What its clients' code, and the functions that they may call, do to a session.
+        self.effects = SessionEffects()
+        # Whether a visit has written, so that the tables look different from outside.
+        self.has_writes = False
+        # The client that may have drawn from a sequence last, which is what `currval` recalls.
+        self.last_to_insert: object = None
+
+    @property
+    def is_visited(self) -> bool:
+        return self._guest is not None
+
+    @property
+    def pid(self) -> int | None:
+        return self._backend.pid if self._backend else None
+
+    def note(self, client: object, statement: ClientStatement) -> None:
+        """Before a statement runs in a visit."""
+        traits = statement.traits
+        if traits.taints:
+            self.effects |= effects_of(statement.text.decode(errors="replace"))
+        if traits.verb in _INSERTING_VERBS or "nextval" in traits.fingerprint.lower():
+            self.last_to_insert = client
 
     @property
     def is_lost(self) -> bool:
@@ -75,7 +100,7 @@ class HeldBackend:
     async def reading(self) -> AsyncIterator[GatedTransaction]:
         async with self._taken_over(insist=False) as backend:
             await backend.run(OWN_SETTINGS)
-            yield self._services.transaction(backend, _NO_COMMIT)
+            yield self._services.transaction(backend, NO_COMMIT)
 
     @asynccontextmanager
     async def closing(self) -> AsyncIterator[Committer]:
@@ -83,7 +108,7 @@ class HeldBackend:
             try:
                 await backend.run([Step("close all"), *OWN_SETTINGS])
                 transaction = self._services.transaction(backend, _COMMIT)
-                await self._release_guard(transaction)
+                await self._release_guard(backend, transaction)
                 yield Committer(self._services, transaction)
             except (ConnectionError, Interrupted):
                 raise self._gone() from None
@@ -109,8 +134,9 @@ class HeldBackend:
         finally:
             self.leave()
 
-    async def _release_guard(self, transaction: GatedTransaction) -> None:
-        captured = await transaction.captured(await transaction.take(flush=True))
+    async def _release_guard(self, backend: Backend, transaction: GatedTransaction) -> None:
+        [large_objects] = await backend.run([COUNT_LARGE_OBJECTS])
+        captured = await transaction.captured(await transaction.take(flush=True), large_objects)
         if captured.changes or captured.blind_spots or transaction.xid != self._xid:
             raise QueryFailed(sqlstates.INTERNAL_ERROR, "it holds changes that were not judged")
 
@@ -131,7 +157,9 @@ class HeldBackend:
                 await self._occupied.acquire()
         except TimeoutError:
             text = (
-                f"another transaction of the run took over {seconds:g} s (limits.held_wait_seconds)"
+                "this run is held in one transaction, so its connections work one at a time, and "
+                f"another has had a transaction open for over {seconds:g} s "
+                "(limits.held_wait_seconds). End that one first, or use the same connection."
             )
             raise QueryFailed(sqlstates.LOCK_NOT_AVAILABLE, text) from None
         finally:
@@ -166,7 +194,7 @@ class HeldBackend:
         try:
             await backend.run(_BEGIN)
             # This sets the guard, so that no spelling of COMMIT can end the transaction early.
-            transaction = self._services.transaction(backend, _NO_COMMIT)
+            transaction = self._services.transaction(backend, NO_COMMIT)
             await transaction.captured(await transaction.take(flush=False))
             self._xid = transaction.xid
         except (ConnectionError, QueryFailed):

@@ -44,6 +44,16 @@ class CommitSteps(NamedTuple):
 
 
 _TAKE = "select statewatch.take($1, $2, $3)"
+_LARGE_OBJECTS = "pg_largeobject"
+# How many pieces of large objects the transaction has written; no row if it counts none.
+COUNT_LARGE_OBJECTS = Step("""
+select written from (
+    select pg_catalog.pg_stat_get_xact_tuples_inserted(oid)
+        + pg_catalog.pg_stat_get_xact_tuples_updated(oid)
+        + pg_catalog.pg_stat_get_xact_tuples_deleted(oid)
+    from (select 'pg_catalog.pg_largeobject'::pg_catalog.regclass::pg_catalog.oid) as named (oid)
+) as counted (written) where written > 0
+""")
 _FLUSH = Step("set constraints all immediate", clients=True)
 _SAVE = Step("savepoint statewatch_check", kept=True)
 _UNDO = Step("rollback to statewatch_check", kept=True)
@@ -95,18 +105,28 @@ class GatedTransaction:
         self.flushed = flush
         return await self.take(flush=True) if answer and answer[0][_CELL:] == b"flush" else answer
 
-    async def captured(self, answer: Rows) -> Captured:
-        """Empties `answer`, which can be large."""
+    async def captured(self, answer: Rows, large_objects: Rows | None = None) -> Captured:
+        """Empties `answer`, which can be large.
+
+        In a held run, `large_objects` is what COUNT_LARGE_OBJECTS gave before the work in question.
+        """
         if not answer:
             return Captured()
         started = time.perf_counter()
         head = self._taken = orjson.loads(answer[0][_CELL:])
         self._backend.steps.check_kept(head["prepared"])
+        unwatched = head["unwatched"] or []
+        if large_objects and _LARGE_OBJECTS in unwatched:
+            # Their lock outlasts the savepoint of a visit that was rolled back.
+            [counted] = await self._backend.run([COUNT_LARGE_OBJECTS])
+            if counted == large_objects:
+                unwatched.remove(_LARGE_OBJECTS)
         blind_spots = [
             Unjudged(
-                f"it wrote to {table}, which has no capture. {await self._database.remedy(table)}"
+                f"it wrote to {table}, which has no capture. {await self._database.remedy(table)}",
+                sqlstate=sqlstates.FEATURE_NOT_SUPPORTED,
             )
-            for table in head["unwatched"] or ()
+            for table in unwatched
         ]
         changes: list[Change] = []
         limits = self._limits

@@ -1,10 +1,15 @@
 """Moving a client's transaction to the run that its next statement belongs to."""
 
+from collections.abc import Sequence
+
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
 from statewatch.gate.backend import Interrupted
 from statewatch.gate.client import ClientEnd
-from statewatch.gate.held import Guest, HeldBackend
+from statewatch.gate.effects import SessionEffects
+from statewatch.gate.held import NO_COMMIT, Guest, HeldBackend
+from statewatch.gate.judged import COUNT_LARGE_OBJECTS
+from statewatch.gate.obstacles import avoids_tables_of, is_only_session_lock, obstacle_to_visit
 from statewatch.gate.progress import Progress
 from statewatch.gate.services import Services
 from statewatch.gate.statements import ENDS, ClientStatement, Nature
@@ -12,11 +17,12 @@ from statewatch.gate.states import Block, Event
 from statewatch.gate.steps import Step
 from statewatch.gate.transactions import FAIL, Transactions, begin_like
 from statewatch.gate.visit import READ_ONLY
+from statewatch.gate.waits import HELD_MARK
 from statewatch.runs.live import LiveRun
 
 _OWN_LOCKS = "select from pg_catalog.pg_locks where pid = pg_catalog.pg_backend_pid() and "
-_WROTE = Step(_OWN_LOCKS + "(locktype = 'transactionid' or mode = 'RowExclusiveLock') limit 1")
-_WROTE_IN_VISIT = Step(_OWN_LOCKS + "locktype = 'transactionid' offset 1")  # past the run's own
+_WRITE_LOCK = "locktype = 'transactionid' or mode = 'RowExclusiveLock'"
+_WROTE = Step(f"{_OWN_LOCKS} ({_WRITE_LOCK}) limit 1")
 
 
 class Mover:
@@ -24,6 +30,7 @@ class Mover:
         self, guest: Guest, client: ClientEnd, tx: Transactions, services: Services
     ) -> None:
         self._guest, self._client, self._tx = guest, client, tx
+        self._services = services
         self._attribution = services.runs.attribution
         self._held_runs = services.runs.registry.held
 
@@ -32,28 +39,68 @@ class Mover:
         tx, progress = self._tx, self._tx.progress
         if statement.trace_id or statement.run:
             self._note_tags(statement)
-        if progress.anchored or progress.failed or statement.traits.kind in ENDS:
+        if not (self._held_runs or tx.hold or progress.suspected):
             return False
-        if progress.suspected:
-            return self._attribution.place_anew(progress.claim) is not progress.claim.live
-        if not (self._held_runs or tx.hold):
+        if progress.failed or statement.traits.kind in ENDS:
             return False
+        if tx.hold and self._obstacle(statement):
+            return True
+        if progress.anchored or statement == progress.read_beside:
+            return False
+        if progress.suspected and self._run_has_changed():
+            return True
         return self._held_run(statement) is not tx.visited
 
-    async def move(self, statement: ClientStatement | None) -> None:
+    async def move(self, statement: ClientStatement | None, *, alone: bool = True) -> None:
         """To the backend and the run of the statement, unless the transaction has written.
 
-        Without a statement, to the client's own backend.
+        Without a statement, to the client's own backend. Unless it is `alone`, others will follow
+        it there unasked.
         """
-        progress = self._tx.progress
-        if progress.suspected and not progress.is_spent:
-            if await self._has_written(tell=statement is not None):
-                progress.anchored = True
-                return
-            progress.acquit()
-        destination = self._held_run(statement) if statement else None
-        if destination is not self._tx.visited:
-            await self._relocate(statement)
+        tx = self._tx
+        if await self._is_free(tell=statement is not None):
+            destination = self._held_run(statement) if statement else None
+            if (
+                statement
+                and destination
+                and alone
+                and await self._reads_beside(statement, destination)
+            ):
+                tx.progress.read_beside = statement
+            elif destination is not tx.visited:
+                await self._relocate(statement)
+        if statement:
+            await self._refuse_obstacle(statement)
+
+    async def move_for_all(self, statements: Sequence[ClientStatement]) -> None:
+        """For statements that will be sent together."""
+        if not [statement for statement in statements if self.must_move(statement)]:
+            return
+        visiting = (statement for statement in statements if self._held_run(statement))
+        await self.move(next(visiting, statements[0]), alone=len(statements) == 1)
+        named = None
+        for statement in statements:
+            named = statement.traits.isolation or named
+            await self._refuse_obstacle(statement, named)
+
+    def _run_has_changed(self) -> bool:
+        claim = self._tx.progress.claim
+        return self._attribution.place_anew(claim) is not claim.live
+
+    def _obstacle(self, statement: ClientStatement, isolation: str | None = None) -> str | None:
+        """`isolation` is what a statement that is sent along with it will ask for."""
+        tx = self._tx
+        if tx.hold is None:
+            return None
+        others_inserted = tx.hold.last_to_insert not in (None, self._client)
+        isolation = isolation or tx.progress.isolation or tx.visit_steps.default_isolation
+        return obstacle_to_visit(statement.traits, isolation, others_inserted=others_inserted)
+
+    async def _refuse_obstacle(
+        self, statement: ClientStatement, isolation: str | None = None
+    ) -> None:
+        if obstacle := self._obstacle(statement, isolation):
+            await self._tx.refuse(sqlstates.FEATURE_NOT_SUPPORTED, obstacle)
 
     def _note_tags(self, statement: ClientStatement) -> None:
         claim = self._tx.progress.claim
@@ -65,20 +112,54 @@ class Mover:
     def _held_run(self, statement: ClientStatement, *, in_block: bool = False) -> LiveRun | None:
         """The held run that the statement has to visit, if any."""
         in_block = in_block or self._tx.block.now is not Block.IDLE
-        if statement.traits.kind is Nature.OUTSIDE and not in_block:
+        traits = statement.traits
+        if (traits.kind is Nature.OUTSIDE and not in_block) or is_only_session_lock(traits):
             return None
         live = self._attribution.place_anew(self._tx.progress.claim)
-        return live if live and live.hold else None
+        return live if live and live.hold and live.is_open else None
 
-    async def _has_written(self, *, tell: bool) -> bool:
-        tx = self._tx
+    async def _is_free(self, *, tell: bool) -> bool:
+        """Whether it can move. If it may have written or locked something, the server is asked."""
+        tx, progress = self._tx, self._tx.progress
+        if progress.is_spent:
+            return True
+        if progress.anchored or not progress.suspected:
+            return not progress.anchored
         try:
-            [locks] = await tx.backend.run([_WROTE_IN_VISIT if tx.hold else _WROTE])
+            effects = tx.hold.effects if tx.hold else await self._function_effects()
+            [locks] = await tx.backend.run([_anchoring_locks(progress, effects, bool(tx.hold))])
         except QueryFailed as error:  # a cancel, or the client's own timeout
             if tell:
                 await tx.refuse(error.sqlstate, str(error))
             raise Interrupted from None
-        return bool(locks)
+        if locks or (tx.hold and progress.locks_rows):
+            progress.anchored = True
+        else:
+            progress.acquit()
+        return not progress.anchored
+
+    async def _function_effects(self) -> SessionEffects:
+        """They matter only to a transaction that could move into a held run."""
+        return await self._services.routines.effects() if self._held_runs else SessionEffects()
+
+    async def _reads_beside(self, statement: ClientStatement, live: LiveRun) -> bool:
+        """Whether it need not wait for another client's visit, as it would not in a plain run.
+
+        That is so if it gets the same answer outside the run's transaction.
+        """
+        tx, hold, traits = self._tx, live.hold, statement.traits
+        assert isinstance(hold, HeldBackend)
+        if tx.hold or not hold.is_visited:
+            return False
+        if traits.kind in (Nature.BEGIN, Nature.MODES) or traits.verb in (b"set", b"reset"):
+            return True
+        if traits.kind is not Nature.READ or traits.prepared is not None:
+            return False
+        if not hold.has_writes:
+            return True
+        if self._services.database.reads_may_write or not tx.backend.is_ready:
+            return False
+        return await avoids_tables_of(hold.pid, tx.backend, statement)
 
     async def _relocate(self, statement: ClientStatement | None) -> None:
         """Roll the transaction back where it is, and bring it to the same point elsewhere."""
@@ -86,10 +167,15 @@ class Mover:
         if not tx.backend.is_ready:
             await tx.backend.run(())
         was_open, progress = tx.block.now is Block.OPEN, tx.progress
+        effects = SessionEffects()
         if tx.block.now is Block.IDLE:
             progress.history.clear()  # its settings have just been committed
         else:
+            if progress.must_judge and not progress.failed:  # it may have called a function
+                effects = tx.hold.effects if tx.hold else await self._function_effects()
+            left = await tx.visit_steps.settings_of(tx.backend, effects)
             await tx.rollback()
+            await tx.visit_steps.carry(left, progress, effects, at_commit=False)
         tx.progress = progress
         read_only = statement.traits.read_only if statement and not was_open else progress.read_only
 
@@ -114,10 +200,15 @@ class Mover:
     async def _visit(self, live: LiveRun, read_only: bool | None) -> None:
         hold = live.hold
         assert isinstance(hold, HeldBackend)
-        steps = await self._tx.visit_steps.begin(read_only)
+        visit_steps = self._tx.visit_steps
+        hold.effects |= await self._services.routines.effects()
+        steps = await visit_steps.begin(read_only, hold.effects)
         backend = await hold.enter(self._guest)
         self._tx.begin_visit(live, hold, backend)
-        await backend.run(steps)
+        visit_steps.large_objects = (await backend.run([*steps, COUNT_LARGE_OBJECTS]))[-1]
+        if live.premises and not read_only:
+            reader = self._services.transaction(backend, NO_COMMIT)
+            live.premises.transaction_began(await live.premises.recheck(reader))
 
     async def _repeat(self, progress: Progress) -> QueryFailed | None:
         """Its settings and savepoints; or its failure, if it had failed."""
@@ -133,3 +224,17 @@ class Mover:
         except QueryFailed as failure:
             return None if progress.failed else failure
         return None
+
+
+def _anchoring_locks(progress: Progress, effects: SessionEffects, in_visit: bool) -> Step:
+    """Finds a row if the transaction has written, or a function may have locked something."""
+    if not in_visit:
+        advisory = " or locktype = 'advisory'" if effects.locks_transaction else ""
+        return Step(f"{_OWN_LOCKS} ({_WRITE_LOCK}{advisory}) limit 1")
+    # The run's earlier visits have left their locks, and taking one of them again leaves no trace.
+    signs = ["locktype = 'transactionid'"]
+    if effects.locks_rows and not progress.read_only:
+        signs.append("mode = 'RowShareLock'")
+    if effects.locks_transaction or effects.locks_session:
+        signs.append(f"(locktype = 'advisory' and (classid, objid) <> {HELD_MARK})")
+    return Step(f"{_OWN_LOCKS} ({' or '.join(signs)}) offset 1")  # past the run's own id

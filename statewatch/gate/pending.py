@@ -14,7 +14,7 @@ from statewatch.core.errors import QueryFailed, Unavailable
 from statewatch.core.records import Row
 from statewatch.gate.judged import CommitLost, GatedTransaction
 from statewatch.gate.services import Services
-from statewatch.policy.reader import Judgement, Query
+from statewatch.policy.reader import Guessing, Judgement, Query, Reader
 from statewatch.runs.attribution import Claim
 from statewatch.runs.ports import Captured, Evidence, Fate, Judging
 from statewatch.runs.refusals import Refusal
@@ -66,18 +66,6 @@ class Committer:
         return True
 
 
-class _Guessing:
-    """A Reader that answers each query with no rows, unasked, and keeps it for later."""
-
-    def __init__(self, transaction: GatedTransaction) -> None:
-        self.lock = transaction.lock
-        self.queries: list[Query] = []
-
-    async def read(self, queries: Sequence[Query]) -> list[list[Row]]:
-        self.queries += queries
-        return [[] for _ in queries]
-
-
 class Proposal:
     """A client's commit, as the engine's `PendingCommit`."""
 
@@ -99,11 +87,15 @@ class Proposal:
             raise trouble
         return refusal
 
+    @property
+    def reader(self) -> Reader:
+        return self._transaction
+
     async def judged(self, judging: Judging, policy_digest: str) -> Judgement:
         services = self._services
         if self._may_guess and services.disappointing_policies != policy_digest:
             self._may_guess = False
-            guessing = _Guessing(self._transaction)
+            guessing = Guessing(self._transaction)
             judgement = await judging(guessing)
             if judgement.is_clear or not guessing.queries:
                 self._guessed = guessing.queries

@@ -19,9 +19,14 @@ class Progress:
     anchored: bool = False
     # A statement has failed, and the server ignores the rest.
     failed: bool = False
-    # The statement that began it, and whether it is read-only, if it has said so.
+    # A statement of it has said FOR UPDATE or FOR SHARE.
+    locks_rows: bool = False
+    # The statement that began it, and its modes if it has named them.
     begin: ClientStatement | None = None
     read_only: bool | None = None
+    isolation: str | None = None
+    # A read that runs beside its held run, and not in it; until the next ReadyForQuery.
+    read_beside: ClientStatement | None = None
     # Its settings and savepoints, which are repeated if it moves to another backend.
     history: list[RawStep] = field(default_factory=list)
     has_settings: bool = False
@@ -47,15 +52,21 @@ class Progress:
         """Whether it could be rolled back and begun again elsewhere, unless it has written."""
         return self.is_spent or not (self.anchored or self.failed)
 
+    @property
+    def has_changed_rows(self) -> bool:
+        """As far as its statements show, so also in tables that are not captured."""
+        return any(not text.lower().startswith("select") for text in self.fingerprints)
+
     def note_write(self, statement: ClientStatement) -> None:
         self.writing.on(Event.MAY_WRITE)
+        self.locks_rows |= statement.traits.locks_rows
         if len(self.fingerprints) < _MOST_FINGERPRINTS:
             self.fingerprints[statement.traits.fingerprint] = None
 
     def acquit(self) -> None:
         """The server says that it has written nothing, so it is nobody's yet."""
         self.writing.on(Event.WROTE_NOTHING)
-        self.claim.live = None
+        self.claim.live, self.claim.rivals = None, ()
         self.fingerprints.clear()
 
     def note(
@@ -69,6 +80,7 @@ class Progress:
             self.begin = self.begin or statement
         if traits.read_only is not None:
             self.read_only = traits.read_only
+        self.isolation = traits.isolation or self.isolation
         if traits.kind is Nature.SAVEPOINT:
             self.has_savepoints = True
             self.failed &= traits.verb != b"rollback"

@@ -31,8 +31,7 @@ class QueryRun:
         self._prepared.by_name.pop(b"", None)  # as a Query does, even one that is never sent
         transactions = list(_cut(statements, after=ENDS))
         for number, statements_of_one in enumerate(transactions):
-            if [statement for statement in statements_of_one if self._mover.must_move(statement)]:
-                await self._mover.move(statements_of_one[0])
+            await self._mover.move_for_all(statements_of_one)
             if number == 0 and len(transactions) > 1 and await self._is_malformed(sql):
                 await self._send([statements[0]._replace(text=sql)], last=False)
                 break

@@ -1,11 +1,14 @@
 """What every session of the gate shares."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Coroutine, Mapping
+from typing import Any
 
 from statewatch.core import sqlstates
 from statewatch.core.errors import Unavailable
 from statewatch.database.application import ApplicationDatabase
 from statewatch.gate.backend import Backend
+from statewatch.gate.effects import Routines
 from statewatch.gate.judged import CommitSteps, GatedTransaction
 from statewatch.gate.upstream import LoginFailed, Upstream
 from statewatch.runs.service import Runs
@@ -18,6 +21,8 @@ class Services:
         self.database = database
         # The digest of the policies whose last queries found rows, so that guessing did not pay.
         self.disappointing_policies: str | None = None
+        self.routines = Routines(database)
+        self._errands: set[asyncio.Task[None]] = set()
         self._secret = secret
         self._upstream: Upstream | None = None
 
@@ -33,6 +38,12 @@ class Services:
 
     async def connect(self, parameters: Mapping[bytes, bytes]) -> tuple[Backend, bytes]:
         return await (await self.upstream()).connect(parameters)
+
+    def soon(self, errand: Coroutine[Any, Any, None]) -> None:
+        """For what no client waits for."""
+        task = asyncio.create_task(errand)
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
 
     def transaction(self, backend: Backend, ending: CommitSteps) -> GatedTransaction:
         return GatedTransaction(backend, self.database, self._secret, self.settings.limits, ending)

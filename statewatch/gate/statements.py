@@ -42,6 +42,10 @@ class Traits:
     verb: bytes = b""
     chain: bool = False  # AND CHAIN
     read_only: bool | None = None  # as BEGIN or SET TRANSACTION says
+    isolation: str | None = None  # likewise
+    locks_rows: bool = False  # FOR UPDATE or FOR SHARE
+    locks_session: bool = False  # it takes or frees an advisory lock that outlasts transactions
+    recalls_sequence: bool = False  # currval or lastval
     anchors: bool = False  # it leaves a lock, a cursor or a notification in its transaction
     needs_block: bool = False  # outside a transaction block it has to fail
     # It can leave code or prepared statements in the session that later statements then reach.
@@ -89,6 +93,12 @@ _START_PATTERNS = [(kind, re.compile(rb"(?:%s)(?![\w$])" % start)) for kind, sta
 _VERB = re.compile(rb"[( ]*([a-z]*)")
 _WRITING_WORD = re.compile(rb"\b(?:insert|update|delete|merge|into|share|uescape|lo_\w+)\b|\) ?\.")
 _ANCHORING = re.compile(rb"pg_(?:try_)?advisory_xact|pg_notify")
+_ISOLATION = re.compile(
+    rb"isolation level (serializable|repeatable read|read committed|read uncommitted)"
+)
+_ROW_LOCK = re.compile(rb"\bfor (?:no key |key )?(?:update|share)\b")
+_SESSION_LOCK = re.compile(rb"\bpg_(?:try_)?advisory_(?:un)?lock")
+_SEQUENCE_RECALL = re.compile(rb'\b(?:currval|lastval)"? ?\(')
 _CALL = re.compile(rb'(?<![\w$\x80-\xff])(\. ?)?([\w$\x80-\xff]++) ?\(|(") ?\(|\. ?(\w++) ?\(')
 _PREPARED_NAME = re.compile(
     rb'(?:prepare|execute|deallocate(?: prepare)?) ?(?:"((?:[^"]|"")+)"|([\w$\x80-\xff]+))', re.I
@@ -153,16 +163,21 @@ def _traits(skeleton: bytes) -> Traits:
         kind = _kind_of_query(lowered)
     if kind is Nature.SAVEPOINT and (b"statewatch_" in lowered or b"u&" in lowered):
         kind = Nature.RESERVED
-    read_only = None
-    if kind in (Nature.BEGIN, Nature.MODES) and (
-        mode := re.findall(rb"read (only|write)", lowered)
-    ):
-        read_only = mode[-1] == b"only"
+    read_only = isolation = None
+    if kind in (Nature.BEGIN, Nature.MODES):
+        if modes := re.findall(rb"read (only|write)", lowered):
+            read_only = modes[-1] == b"only"
+        if levels := _ISOLATION.findall(lowered):
+            isolation = levels[-1].decode()
     return Traits(
         kind,
         fingerprint,
         verb,
         read_only=read_only,
+        isolation=isolation,
+        locks_rows=bool(_ROW_LOCK.search(lowered)),
+        locks_session=verb in QUERY_VERBS and bool(_SESSION_LOCK.search(lowered)),
+        recalls_sequence=verb in _ORDINARY_VERBS and bool(_SEQUENCE_RECALL.search(lowered)),
         anchors=kind is Nature.INERT or verb == b"declare" or bool(_ANCHORING.search(lowered)),
         needs_block=verb == b"declare" and b" with hold " not in lowered,
         taints=verb in (b"create", b"alter", b"do", b"call", b"prepare", b"execute", b"explain")

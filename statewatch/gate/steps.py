@@ -50,6 +50,7 @@ class RawStep(NamedTuple):
     definition: bytes
     arguments: bytes = _NO_ARGUMENTS
     parse_only: bool = False
+    carried: bool = False  # the gate wrote it, to repeat what one of the client's functions set
     clients: bool = False
     most_bytes: int = 0  # its rows are of no interest
 

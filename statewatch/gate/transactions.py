@@ -1,6 +1,7 @@
 """The transaction that a client is in: how it begins, what it has done, and how it ends."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import structlog
 
@@ -17,7 +18,7 @@ from statewatch.gate.services import Services
 from statewatch.gate.statements import QUERY_VERBS, ClientStatement, Nature, Traits
 from statewatch.gate.states import Block, Event, new_block
 from statewatch.gate.steps import RawStep, Step
-from statewatch.gate.visit import READ_ONLY, VisitSteps
+from statewatch.gate.visit import READ_ONLY, Unsupported, VisitSteps
 from statewatch.runs.attribution import Claim
 from statewatch.runs.live import LiveRun
 from statewatch.runs.outcomes import is_transient
@@ -27,6 +28,8 @@ FAIL = Step("release statewatch_refused_a_statement")  # there is no such savepo
 _BEGIN, _ROLLBACK = Step("begin"), Step("rollback")
 _COMMIT = Step("commit", clients=True)
 _CHAINED = Step("commit and chain", clients=True)
+
+_MOST_ATTEMPTS = 20
 
 # What the client is told instead of the error of one of the gate's own statements.
 _CAUSES = {
@@ -47,6 +50,8 @@ class Transactions:
         self._workflow = settings.get("statewatch.workflow") or None
         self._flush_first = False  # its transactions tend to have deferred triggers
         self.visit_steps = VisitSteps(client.own, settings)
+        # The writing statements since the last ReadyForQuery, should the grants refuse one.
+        self._attempted: list[str] = []
         self.block = new_block()
         self.progress = Progress(self._new_claim())
         # Where its statements go: to its own backend, or to that of the run which it is visiting.
@@ -77,8 +82,12 @@ class Transactions:
         if traits.taints:
             self._client.own.steps.trusted = False
         if self.writes(traits):
-            progress.claim.live = self._run()
+            self._attribution.pin(progress.claim, self.visited)
             progress.note_write(statement)
+        if traits.kind in (Nature.WRITE, Nature.OUTSIDE) and len(self._attempted) < _MOST_ATTEMPTS:
+            self._attempted.append(traits.fingerprint)
+        if self.hold:
+            self.hold.note(self._client, statement)
         if traits.is_ordinary and not traits.anchors:
             return
         if setting := progress.note(statement, replay):
@@ -96,6 +105,8 @@ class Transactions:
     def follow_backend(self) -> None:
         """After a ReadyForQuery, outside a wrapped block: the server knows best."""
         status = self.backend.status
+        self._attempted.clear()
+        self.progress.read_beside = None
         if status == wire.IDLE:
             self._finished()
         else:
@@ -105,6 +116,10 @@ class Transactions:
     def saw_error(self, sqlstate: str) -> None:
         if live := self._run():
             live.saw_error(sqlstate)
+        if sqlstate == sqlstates.INSUFFICIENT_PRIVILEGE and self._attempted:
+            claim = replace(self.progress.claim, live=live)
+            self._services.soon(self._services.runs.note_denial(claim, self._attempted))
+            self._attempted = []
 
     async def recover(self) -> None:
         """After an error that the client has been told of."""
@@ -173,9 +188,8 @@ class Transactions:
                 await self.backend.run(self.visit_steps.rollback if self.hold else steps)
                 break
             except QueryFailed as failure:
-                if (
-                    failure.sqlstate != sqlstates.QUERY_CANCELED
-                ):  # a stray cancel is no reason to give up
+                # A stray cancel is no reason to give up.
+                if failure.sqlstate != sqlstates.QUERY_CANCELED:
                     raise ConnectionError("cannot roll back") from failure
         self._finished()
 
@@ -193,6 +207,9 @@ class Transactions:
             self._client.retract(refused=False)
             self._client.write_soon(failure.report)
             self.saw_error(failure.sqlstate)
+        except Unsupported as failure:
+            self._client.retract(refused=True)
+            self._tell(failure.sqlstate, f"nothing was saved: {failure}")
         except QueryFailed as failure:
             state = failure.sqlstate
             structlog.get_logger().warning("commit failed in the gate", sqlstate=state)
@@ -228,7 +245,10 @@ class Transactions:
 
     async def _judge_and_commit(self, chain: bool) -> Refusal | None:
         progress, trusted = self.progress, self._client.own.steps.trusted
-        ending = self.visit_steps.commit if self.hold else _ending(chain, sealed=not trusted)
+        if self.hold:
+            ending = await self.visit_steps.end(self.backend, progress, self.hold.effects)
+        else:
+            ending = _ending(chain, sealed=not trusted)
         transaction = self._services.transaction(self.backend, ending)
         answer: list[bytes] = []
         if progress.must_judge or self.hold:
@@ -237,7 +257,11 @@ class Transactions:
             answer = await transaction.take(flush=flush)
             self._flush_first = transaction.flushed
         self._client.set_judging(True)
-        captured = await transaction.captured(answer)
+        captured = await transaction.captured(
+            answer, self.visit_steps.large_objects if self.hold else None
+        )
+        if self.hold and (captured.changes or progress.has_changed_rows):
+            self.hold.has_writes = True
         if not (captured.changes or captured.blind_spots):
             await transaction.commit(b"")
             return None
@@ -255,7 +279,7 @@ class Transactions:
                 sqlstates.IN_FAILED_TRANSACTION, "the transaction is aborted; roll it back"
             )
         steps: list[Step | RawStep] = [RawStep(wire.definition(statement.text))]
-        if self.hold:  # whose isolation level is set
+        if self.hold:  # a stricter isolation level than its own has been refused
             steps = [READ_ONLY] if traits.read_only else []
         try:
             await self.backend.run(steps)
@@ -283,6 +307,7 @@ class Transactions:
     def _finished(self) -> None:
         self.block.on(Event.FINISHED)
         self.progress = Progress(self._new_claim())
+        self._attempted.clear()
         if self.hold:
             self.backend = self._client.own
             self._client.listen_to(self.backend)

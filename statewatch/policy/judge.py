@@ -1,11 +1,13 @@
 """Holding a run's calls and changes against its policies."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from statewatch.core.errors import BadInput
 from statewatch.core.model import Call, Run
-from statewatch.core.records import Catalog, Change
+from statewatch.core.records import Catalog, Change, Table
 from statewatch.core.redaction import Redaction
 from statewatch.policy.expecting import Expectations
 from statewatch.policy.facts import CALLS, Facts, call_as_change
@@ -99,6 +101,47 @@ class Judge:
         if strays:
             strays.conclude()
         return inquiry.close()
+
+    def frozen(self) -> "Judge":
+        """A judge that goes on seeing the run's params, calls and commits as they are now."""
+        frozen, run = copy(self), self._run
+        frozen._run = replace(  # noqa: SLF001
+            run,
+            params=dict(run.params),
+            calls=[copy(call) for call in run.calls],
+            decisions=list(run.decisions),
+        )
+        return frozen
+
+    async def again(
+        self, changes: Sequence[Change], reader: Reader, call: Call | None
+    ) -> Judgement:
+        """Judge a commit anew, by the rules whose answer depends on other rows."""
+        inquiry, groups = self._inquiry(reader, call, changes), by_table(changes)
+        guards = Guards(inquiry, self._redaction, lambda: groups | self._call_group())
+        for binding in self._bindings():
+            for table, subjects in groups.items():
+                for bound in binding.table(table).at_once:
+                    if bound.rule.can_go_stale:
+                        guards.judge(binding, bound, subjects)
+            for rule in binding.book.assertions:
+                if rule.can_go_stale and not rule.at_end:
+                    guards.judge_assertion(binding, rule)
+        await inquiry.settle()
+        guards.conclude(changes)
+        return inquiry.close()
+
+    def may_read(self, policy: str, rule: str, tables: Collection[Table]) -> bool:
+        """Whether a rule's SQL may read one of these tables. A view or a function may read any."""
+        known = {table.relation for table in self._catalog().tables.values()}
+        relations = {table.relation for table in tables}
+        for book in self._policies.rulebooks:
+            for each in book.rules:
+                if (each.policy.name, each.name) == (policy, rule):
+                    named = {name.rpartition(".")[2] for name in each.live_tables}
+                    if named & relations or not named or not named <= known:
+                        return True
+        return False
 
     def keep(self, changes: Sequence[Change], judgement: Judgement) -> None:
         """The commit went through. Call this just before `run.changes.add(changes)`."""

@@ -31,6 +31,22 @@ class Reader(Protocol):
         """
 
 
+class Guessing:
+    """A Reader that answers each query with no rows, unasked, and keeps it for later."""
+
+    def __init__(self, locker: Reader | None = None) -> None:
+        self._locker = locker
+        self.queries: list[Query] = []
+
+    async def read(self, queries: Sequence[Query]) -> list[list[Row]]:
+        self.queries += queries
+        return [[] for _ in queries]
+
+    async def lock(self, keys: Sequence[str]) -> None:
+        if self._locker:
+            await self._locker.lock(keys)
+
+
 @dataclass(slots=True)
 class Judgement:
     findings: list[Finding] = field(default_factory=list)

@@ -101,6 +101,21 @@ class Rule:
     def reads_live(self) -> bool:
         return self.accepts_untouched or any(expression.tables for expression in self.expressions)
 
+    @cached_property
+    def live_tables(self) -> frozenset[str]:
+        return frozenset(name for expression in self.expressions for name in expression.tables)
+
+    @cached_property
+    def can_go_stale(self) -> bool:
+        """Whether others' writes can change its answer: it reads a table, or calls a function.
+
+        One that reads the client's settings has no answer outside the client's transaction.
+        """
+        sql = " ".join(part for expression in self.expressions for part in expression.parts)
+        if "current_setting" in sql.lower():
+            return False
+        return bool(self.live_tables or re.search(r'[\w"] ?\(', sql))
+
     @property
     def reads_calls(self) -> bool:
         return any(e.uses_call or "calls" in e.run_tables for e in self.expressions)

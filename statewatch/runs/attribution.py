@@ -1,6 +1,8 @@
 """Which run, and which of its calls, a write belongs to."""
 
 import os
+from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from statewatch.core.model import Call
@@ -9,6 +11,8 @@ from statewatch.runs.live import LiveRun
 from statewatch.runs.refusals import Refusal
 from statewatch.runs.registry import Registry
 from statewatch.runs.turns import Turns
+
+_REMEMBERED_TRACES = 50_000
 
 
 @dataclass(slots=True)
@@ -27,6 +31,8 @@ class Claim:
     at: float | None = None
     # The call that made it, if that is known for certain.
     call: Call | None = None
+    # Other runs that may have made it, or a part of it.
+    rivals: Sequence[LiveRun] = ()
 
 
 class Attribution:
@@ -37,27 +43,45 @@ class Attribution:
         # Under serial attribution tags name no run, since the model may be writing the SQL.
         self.tags_count = context.settings.attribution == "tagged"
         self._turns = Turns()
+        # Calls that lost their turn unanswered, and may still write.
+        self._stragglers: dict[Call, LiveRun] = {}
+        # The run in each trace of a call that is in flight or straggling.
         self._by_trace: dict[str, LiveRun] = {}
+        # The id of the run that was last in each trace: a job may write long after its call.
+        self._past_traces: OrderedDict[str, str] = OrderedDict()
 
     def place(self, claim: Claim) -> LiveRun | None:
-        """The open run that a write belongs to, or an ending one that must refuse it."""
-        if claim.live:
-            return claim.live
-        return self.place_anew(claim)
+        """The run that a write belongs to. It may have ended, and left a call behind."""
+        return claim.live or self.place_anew(claim)
 
     def place_anew(self, claim: Claim) -> LiveRun | None:
         """As `place`, whatever it was placed in before."""
         if claim.run_id:
-            live = self._registry.get(claim.run_id)
-        elif self.tags_count:
+            return self._registry.get(claim.run_id)
+        if self.tags_count:
             live = self._by_trace.get(claim.trace_id or "")
-        elif claim.at is None:
-            live = self._turns.current
+            return live or self._registry.get(self.run_id_of_trace(claim.trace_id) or "")
+        if claim.at is not None:
+            return self._registry.get(self._turns.run_id_at(claim.at) or "")
+        return self._turns.current or next(reversed(self._stragglers.values()), None)
+
+    def pin(self, claim: Claim, visited: LiveRun | None) -> None:
+        """At each statement of a transaction that may write."""
+        is_first = claim.live is None
+        claim.live = claim.live or visited or self.place_anew(claim)
+        if claim.run_id or self.tags_count:
+            return
+        if is_first:
+            others = list(self._stragglers.values())
         else:
-            live = self._registry.get(self._turns.run_id_at(claim.at) or "")
-        if live and not live.is_open and not self._context.bars_late_work(live.run):
-            return None  # a late write is nobody's
-        return live
+            # A pool may have handed its connection to another run's call without ending it.
+            left_open = claim.live not in self._stragglers.values()
+            others = [self._turns.current] if left_open and self._turns.current else []
+        if rivals := [live for live in others if live is not claim.live]:
+            claim.rivals = list(dict.fromkeys([*claim.rivals, *rivals]))
+
+    def run_id_of_trace(self, trace_id: str | None) -> str | None:
+        return self._past_traces.get(trace_id or "")
 
     def calls_of(self, live: LiveRun, claim: Claim) -> list[Call]:
         """The run's calls that a write may belong to, the latest last."""
@@ -66,7 +90,7 @@ class Attribution:
         tagged = [call for call in live.in_flight if call.trace_id == claim.trace_id]
         if claim.trace_id and tagged:
             return tagged
-        return list(live.in_flight or live.unfinished)
+        return list(live.in_flight or live.unfinished or live.unanswered)
 
     async def admit(self, live: LiveRun, call: Call) -> Refusal | None:
         """From here until its release, the call's SQL is known to be the run's."""
@@ -80,14 +104,31 @@ class Attribution:
         live.in_flight.append(call)
         return None
 
+    def straggle(self, live: LiveRun, call: Call) -> None:
+        """The call passes its turn on, although its server has not answered."""
+        self._stragglers[call] = live
+        self._leave_flight(live, call)
+
     def release(self, live: LiveRun, call: Call) -> None:
+        self._stragglers.pop(call, None)
+        self._leave_flight(live, call)
+        trace_id = call.trace_id or ""
+        shared = any(other.trace_id == trace_id for other in [*live.in_flight, *live.unanswered])
+        if self._by_trace.get(trace_id) is live and not shared:
+            del self._by_trace[trace_id]
+            self._remember(trace_id, live)
+
+    def _leave_flight(self, live: LiveRun, call: Call) -> None:
         self._turns.release(call)
-        if call not in live.in_flight:
-            return
-        live.in_flight.remove(call)
-        shared = any(other.trace_id == call.trace_id for other in live.in_flight)
-        if call.trace_id and self._by_trace.get(call.trace_id) is live and not shared:
-            del self._by_trace[call.trace_id]
+        if call in live.in_flight:
+            live.in_flight.remove(call)
+
+    def _remember(self, trace_id: str, live: LiveRun) -> None:
+        self._past_traces.pop(trace_id, None)
+        if live.run.is_whole_job:
+            self._past_traces[trace_id] = live.run.id
+        if len(self._past_traces) > _REMEMBERED_TRACES:
+            self._past_traces.popitem(last=False)
 
     def _own_trace(self, live: LiveRun, call: Call) -> str:
         """A trace that no other run is in: SQL carries the trace's id, but not the call's span."""

@@ -31,8 +31,8 @@ class Calls:
         self._context, self._attribution, self._on_done = context, attribution, on_done
         # The run of each call that is not done.
         self._owners: dict[Call, LiveRun] = {}
-        # For each call that finished unanswered, the timer that will release it.
-        self._graces: dict[Call, asyncio.TimerHandle] = {}
+        # For each call that finished unanswered: when it loses its turn, and then when it is done.
+        self._timers: dict[Call, asyncio.TimerHandle] = {}
 
     def owner(self, call: Call) -> LiveRun | None:
         return self._owners.get(call)
@@ -122,8 +122,8 @@ class Calls:
                 self._context.store.note_call(live.run, call)
             self._context.call_finished(live.run, call)
         if unanswered and call in live.in_flight:
-            grace = self._context.settings.limits.grace_seconds
-            self._graces[call] = asyncio.get_running_loop().call_later(grace, self.release, call)
+            live.unanswered.add(call)
+            self._after(self._context.settings.limits.grace_seconds, self._straggle, call)
         else:
             self.release(call)
 
@@ -132,8 +132,9 @@ class Calls:
         live = self._owners.get(call)
         if live is None:
             return
-        if grace := self._graces.pop(call, None):
-            grace.cancel()
+        if timer := self._timers.pop(call, None):
+            timer.cancel()
+        live.unanswered.discard(call)
         self._attribution.release(live, call)
         if call.ended_at:
             del self._owners[call]
@@ -146,6 +147,16 @@ class Calls:
             if call in live.probing:
                 live.errors.append(Unjudged(f"the probes cannot tell what {call.id} did: {error}"))
             self.finish(call, is_error=True, error=error, unanswered=True)
+
+    def _straggle(self, call: Call) -> None:
+        """Its grace is over. Other runs go on, though it may still write."""
+        live = self._owners[call]
+        self._attribution.straggle(live, call)
+        self._after(self._context.settings.limits.late_seconds, self.release, call)
+        self._on_done(live)
+
+    def _after(self, seconds: float, then: Callable[[Call], None], call: Call) -> None:
+        self._timers[call] = asyncio.get_running_loop().call_later(seconds, then, call)
 
 
 def _may_act_outside(live: LiveRun, tool: str) -> bool:

@@ -22,6 +22,10 @@ from statewatch.runs.refusals import Refusal, refusal_of
 # A run that rewrites the same records over and over is bounded too, at this many times the limit.
 REWRITES = 10
 COMMIT_UNKNOWN = Unjudged("the answer to a commit was lost, and PostgreSQL stayed away")
+_DENIED = Unjudged(
+    "PostgreSQL refused it: the role's grants or row security do not allow it",
+    sqlstate=sqlstates.INSUFFICIENT_PRIVILEGE,
+)
 
 
 def too_many_records(limit: int) -> Unjudged:
@@ -39,6 +43,7 @@ class Commits:
     ) -> Refusal | None:
         async with live.deciding(pending.captured.changes):
             question = self._question(live, "commit", calls, pending.captured, vetoed=vetoed)
+            rechecked = await live.premises.recheck(pending.reader) if live.premises else {}
             fate = Fate.LOOK_AGAIN
             while fate is Fate.LOOK_AGAIN:
                 judgement = await pending.judged(partial(_judge, question), live.run.policy_digest)
@@ -49,6 +54,9 @@ class Commits:
                     return refusal
                 fate = await pending.commit(self._evidence(live, decision))
             if fate is Fate.COMMITTED:
+                if live.hold:
+                    live.premises.transaction_kept(rechecked, decision.changes)
+                    await live.premises.add(live.judge, decision.changes, decision.call, judgement)
                 self._kept(live, _timed(decision, question.captured), judgement)
             elif fate is Fate.UNKNOWN:
                 live.errors.append(COMMIT_UNKNOWN)
@@ -65,6 +73,14 @@ class Commits:
         judgement = Judgement(errors=[Unjudged(refusal.reason)])
         self._refused(question, calls, question.answered(judgement, "blocked", kept=False), refusal)
         return refusal
+
+    def denied(self, live: LiveRun, calls: Sequence[Call], statements: Sequence[str]) -> None:
+        """Record a write that PostgreSQL itself refused. The tool server has its error already."""
+        captured = Captured(statements=statements)
+        question = Question(live, "commit", _likeliest(calls), captured)
+        self._record_refused(
+            live, question.answered(Judgement(errors=[_DENIED]), "blocked", kept=False)
+        )
 
     async def observe(
         self, live: LiveRun, calls: Sequence[Call], captured: Captured, subject: Subject
@@ -121,7 +137,8 @@ class Commits:
         decision = _timed(decision, question.captured)
         # A held run is whole or nothing, and nobody knows whether this part of it was right.
         if run.per_run and decision.decision == "error" and refusal.outcome != "transient":
-            live.errors += rulings.binding_errors(decision.errors, live.enforcing)
+            errors = rulings.binding_errors(decision.errors, live.enforcing)
+            live.errors += [error for error in errors if not _is_without_capture(error)]
         told = f"statewatch: {refusal.of_sql()}"
         # A tool server may well retry a serialization failure itself, and succeed.
         if not refusal.sqlstate.startswith(sqlstates.ROLLBACK_CLASS):
@@ -131,12 +148,14 @@ class Commits:
                     decision, others_stand=_has_kept_changes(live, call), certain=len(calls) == 1
                 )
                 told = call.refusal
-        decision = replace(decision, told=told)
-        if run.origin == "transaction":
+        self._record_refused(live, replace(decision, told=told))
+
+    def _record_refused(self, live: LiveRun, decision: Decision) -> None:
+        if live.run.origin == "transaction":
             _conclude_lone_write(live, decision)
             self._announce_lone_write(live, decision, recorded=False)
         else:
-            self._context.decided(run, decision)
+            self._context.decided(live.run, decision)
 
     def _announce_lone_write(self, live: LiveRun, decision: Decision, *, recorded: bool) -> None:
         """Its run opens and ends with its one decision."""
@@ -164,6 +183,11 @@ def _is_past(limit: int, live: LiveRun, captured: Captured) -> bool:
     if live.kept_changes > limit * REWRITES:
         return True
     return live.run.changes.size_with(captured.changes) > limit
+
+
+def _is_without_capture(error: Unjudged) -> bool:
+    """Such a write is refused whatever it holds, so its refusal is as final as a rule's."""
+    return error.policy is None and error.sqlstate == sqlstates.FEATURE_NOT_SUPPORTED
 
 
 def _has_kept_changes(live: LiveRun, call: Call) -> bool:

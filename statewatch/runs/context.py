@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from statewatch.config.settings import Settings
-from statewatch.core.model import UNATTRIBUTED, Call, Decision, Run
+from statewatch.core.model import UNATTRIBUTED, Call, Decision, Origin, Run, valid_traceparent
 from statewatch.core.records import Catalog
 from statewatch.core.redaction import Redaction
 from statewatch.policy import Judge, PolicySet
@@ -37,18 +37,29 @@ class Context:
         return frozenset(policy.name for policy in policies.policies if policy.mode == "enforce")
 
     def bars_late_work(self, run: Run) -> str | None:
-        """Why what comes in the name of an ended run is refused, if it may not go unattributed."""
+        """Why what comes in the name of an ended run is refused, if it is."""
         if run.rehearse:
             return f"The rehearsal {run.id} has ended."
-        if run.ending != "abandoned" or self.settings.mode == "observe":
+        if self.settings.mode == "observe":
             return None
-        # Its agent does not know, and would go on with the job outside the run's own policies.
-        own = self.enforcing(self.policies.for_workflow(run.workflow)) - self.enforcing(
-            self.policies.for_workflow(UNATTRIBUTED)
-        )
-        if own or run.per_run or (run.request or {}).get("mode") == "enforce":
-            return f"Run {run.id} was abandoned, so nothing more is done in it. Open a new run."
-        return None
+        if run.origin != "api" and run.ending != "abandoned":
+            return None  # nobody ends such a run on purpose, so its job may go on
+        everywhere = self.enforcing(self.policies.for_workflow(UNATTRIBUTED))
+        own = self.enforcing(self.policies.for_workflow(run.workflow)) - everywhere
+        if not (own or run.per_run or (run.request or {}).get("mode") == "enforce"):
+            return None
+        ended = "was abandoned" if run.ending == "abandoned" else "has ended"
+        return f"Run {run.id} {ended}, so nothing more is done in it. Open a new run."
+
+    def heir_of(self, ended: Run, origin: Origin, traceparent: str | None = None) -> LiveRun:
+        """A run for one late call or write of a run that has ended, under that run's policies."""
+        policies = self.policies.for_workflow(ended.workflow)
+        if ended.request is not None:
+            policies = policies.with_request(ended.request)
+        workflow = UNATTRIBUTED if ended.origin == "api" else ended.workflow
+        run = Run(new_id("r"), self.settings.agent, workflow, origin, dict(ended.params))
+        run.request, run.traceparent = ended.request, valid_traceparent(traceparent)
+        return self.bring_to_life(run, policies)
 
     def bring_to_life(self, run: Run, policies: PolicySet) -> LiveRun:
         run.policies = [policy.name for policy in policies.policies]

@@ -73,8 +73,25 @@ async def _judge(context: Context, live: LiveRun, reader: Reader) -> Judgement:
         await context.database.refresh()
         if context.database.catalog is not catalog:
             judgement = await live.judge.end(reader)
-    judgement.errors += live.errors
+    if live.premises:
+        broken = await live.premises.broken(reader)
+        judgement.findings += broken.findings
+        judgement.errors += broken.errors
+    judgement.errors += [*live.errors, *_reservations(live, judgement)]
     return judgement
+
+
+def _reservations(live: LiveRun, judgement: Judgement) -> list[Unjudged]:
+    """What keeps the verdict that the findings would give from being certain."""
+    kept = [decision for decision in live.run.decisions if decision.kept]
+    fails = bool(judgement.findings) or any(decision.findings for decision in kept)
+    reservations = list(live.handicaps) if fails else []
+    if live.hold or not fails:  # a held run would commit half of what such a call does
+        reservations += [
+            Unjudged(f"its call {call.id} was never answered, and may still write")
+            for call in sorted(live.unanswered, key=lambda call: call.seq)
+        ]
+    return reservations
 
 
 async def _end_held(context: Context, live: LiveRun, hold: HeldTransaction) -> bool:

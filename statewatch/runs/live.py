@@ -11,6 +11,7 @@ from statewatch.core.records import Change
 from statewatch.policy import Judge, PolicySet
 from statewatch.policy.reader import Judgement
 from statewatch.runs.ports import HeldTransaction
+from statewatch.runs.premises import Premises
 
 _MOST_SQLSTATES = 32
 
@@ -50,6 +51,12 @@ class LiveRun:
         self.kept_changes = 0
         # What bears on its verdict, and is in no decision that it has kept.
         self.errors: list[Unjudged] = []
+        # What statewatch itself kept it from doing. With these it may pass, but cannot fail.
+        self.handicaps: set[Unjudged] = set()
+        # Calls that ended unanswered, and may still write. With these it may fail, but not pass.
+        self.unanswered: set[Call] = set()
+        # Of a held run: what must still be true when it commits.
+        self.premises = Premises()
         # The changes of each commit that is being decided, by an event that is set when it is.
         self._deciding: dict[asyncio.Event, Sequence[Change]] = {}
 

@@ -133,8 +133,12 @@ class PendingCommit(Protocol):
     def in_held_run(self) -> bool:
         """Whether it is a part of a held run's transaction, so that it saves nothing yet."""
 
+    @property
+    def reader(self) -> Reader:
+        """Reads inside the transaction."""
+
     async def judged(self, judging: Judging, policy_digest: str) -> Judgement:
-        """Let the judge read inside the transaction.
+        """Let the judge give its word on the commit.
 
         A judgement that has no objection may rest on a guess, which `commit` then checks. Whether
         guessing pays depends on the policies, which `policy_digest` stands for.

@@ -12,7 +12,7 @@ from statewatch.core.errors import Conflict, Unavailable
 from statewatch.core.model import UNATTRIBUTED, Call, Ending, Outcome, Run, Subject
 from statewatch.dialogue.formats import Said
 from statewatch.policy import PolicySet
-from statewatch.runs import dialogues, endings
+from statewatch.runs import dialogues, doubts, endings
 from statewatch.runs.attribution import Attribution, Claim
 from statewatch.runs.calls import Calls
 from statewatch.runs.commits import Commits
@@ -37,7 +37,7 @@ class Runs:
         self.calls = Calls(context, self.attribution, self._call_done)
         self.gate_use = GateUse(self.registry)
         self.draining = False  # the sidecar is stopping, and starts nothing new
-        self._writes = Writes(context, self.registry)
+        self._writes = Writes(context, self.registry, self.attribution)
         self._commits = Commits(context)
 
     def active_calls(self) -> int:
@@ -53,6 +53,15 @@ class Runs:
         One that is `vetoed` is judged and recorded, but refused whatever the policies say.
         """
         live, objection = await self._writes.destination(claim, in_held_run=pending.in_held_run)
+        if claim.rivals and not objection:
+            resolution = await doubts.resolve(live, claim.rivals, pending)
+            if resolution is doubts.Resolution.REFUSED:
+                nobody = self._writes.nobodys().live
+                return self._commits.refuse(nobody, (), pending.captured, doubts.REFUSAL)
+            if resolution is doubts.Resolution.NOBODYS:
+                live, objection = self._writes.nobodys()
+            elif not live.is_open:  # it has ended while the doubt was weighed
+                live, objection = await self._writes.destination(claim, in_held_run=False)
         calls = self.attribution.calls_of(live, claim)
         if objection:
             return self._commits.refuse(live, calls, pending.captured, Refusal(objection))
@@ -63,6 +72,11 @@ class Runs:
         if live := self.attribution.place(claim):
             calls = self.attribution.calls_of(live, claim)
             await self._commits.observe(live, calls, captured, subject)
+
+    async def note_denial(self, claim: Claim, statements: Sequence[str]) -> None:
+        """PostgreSQL has refused a write, so that it never came to a commit."""
+        live, _ = await self._writes.destination(claim, in_held_run=True)
+        self._commits.denied(live, self.attribution.calls_of(live, claim), statements)
 
     # Runs.
 
@@ -77,14 +91,14 @@ class Runs:
         self, run_id: str | None, workflow: str | None, traceparent: str | None = None
     ) -> Run:
         """The run of an MCP call: an open one, a new implicit one, or one for this call alone."""
-        check_workflow = workflow is not None
         if run_id:
             found = await self.registry.find_or_open(run_id, workflow, traceparent)
             if isinstance(found, LiveRun):
                 return found.run
-            workflow, check_workflow = self._workflow_after(found), False
-        request = RunRequest(workflow or DEFAULT_WORKFLOW, traceparent=traceparent)
-        live = prepare(self.context, request, "call", check_workflow=check_workflow)
+            live = self._heir_of(found, traceparent)
+        else:
+            request = RunRequest(workflow or DEFAULT_WORKFLOW, traceparent=traceparent)
+            live = prepare(self.context, request, "call", check_workflow=workflow is not None)
         await self.registry.add(live)
         return live.run
 
@@ -213,9 +227,7 @@ class Runs:
         if isinstance(found, LiveRun):
             live = found
         else:
-            workflow = self._workflow_after(found) if found else workflow or UNATTRIBUTED
-            run = Run(new_id("r"), self.context.settings.agent, workflow, "call")
-            live = self.context.bring_to_life(run, self.context.policies.for_workflow(workflow))
+            live = self._heir_of(found, traceparent) if found else self._lone_request(workflow)
             await self.registry.add(live)
         call = self.calls.add_unlisted(live, method, traceparent)
         try:
@@ -267,13 +279,15 @@ class Runs:
             raise Conflict(f"Run {run_id} has ended.")
         return live
 
-    def _workflow_after(self, ended: Run) -> str:
-        """The workflow of a call that names a run which has ended."""
-        if ended.origin == "implicit":
-            return ended.workflow  # going quiet for a while must not switch its checks off
+    def _heir_of(self, ended: Run, traceparent: str | None) -> LiveRun:
         if reason := self.context.bars_late_work(ended):
             raise Conflict(reason)
-        return UNATTRIBUTED
+        return self.context.heir_of(ended, "call", traceparent)
+
+    def _lone_request(self, workflow: str | None) -> LiveRun:
+        context, workflow = self.context, workflow or UNATTRIBUTED
+        run = Run(new_id("r"), context.settings.agent, workflow, "call")
+        return context.bring_to_life(run, context.policies.for_workflow(workflow))
 
     def _call_done(self, live: LiveRun) -> None:
         """A lone call's run ends with it, and leaves no trace if there is nothing to tell."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from statewatch.core.errors import StatewatchError, Unavailable
 from statewatch.core.model import UNATTRIBUTED, Run
-from statewatch.runs.attribution import Claim
+from statewatch.runs.attribution import Attribution, Claim
 from statewatch.runs.context import Context, new_id
 from statewatch.runs.live import LiveRun
 from statewatch.runs.opening import holding_policy
@@ -17,38 +17,49 @@ class Destination(NamedTuple):
 
 
 class Writes:
-    def __init__(self, context: Context, registry: Registry) -> None:
-        self._context, self._registry = context, registry
+    def __init__(self, context: Context, registry: Registry, attribution: Attribution) -> None:
+        self._context, self._registry, self._attribution = context, registry, attribution
 
     async def destination(self, claim: Claim, *, in_held_run: bool) -> Destination:
-        live, objection = claim.live, None
-        if live is None and claim.run_id:
-            live, objection = await self._named(claim.run_id, claim.workflow)
-        if live and not live.is_open:
-            # It wrote while the run was open, and must not slip past the run's policies.
-            if live.enforcing or live.run.per_run:
-                objection = f"Its run, {live.run.id}, ended before it committed."
-            live = None
-        if live is None:
-            live = self._lone_write()
-        elif live.hold and not in_held_run:
-            objection = "It began before its run, which is held in one transaction, was known."
-        return Destination(live, objection or self._needs_a_run(live))
-
-    async def _named(self, run_id: str, workflow: str | None) -> tuple[LiveRun | None, str | None]:
-        """The run, or else the reason, if any, why a write in its name cannot go unattributed."""
-        context = self._context
         try:
-            found = await self._registry.find_or_open(run_id, workflow)
-        except Unavailable as error:
-            # Where nothing is enforced, the ledger's trouble must not become the application's.
-            enforced = context.enforcing(context.policies) or self._registry.trials
-            return None, str(error) if enforced else None
+            found = claim.live or await self._named(claim)
         except StatewatchError as error:
-            return None, str(error)
-        if isinstance(found, LiveRun):
-            return found, None
-        return None, context.bars_late_work(found)
+            return Destination(self._lone_write(), str(error))
+        if found is None:
+            live = self._lone_write()
+        elif isinstance(found, Run):
+            if objection := self._context.bars_late_work(found):
+                return Destination(self._lone_write(), objection)
+            live = self._context.heir_of(found, "transaction")
+        elif not found.is_open:
+            if found.enforcing or found.run.per_run:
+                objection = f"Its run, {found.run.id}, ended before it committed."
+                return Destination(self._lone_write(), objection)
+            live = self._context.heir_of(found.run, "transaction")
+        elif found.hold and not in_held_run:
+            objection = "It began before its run, which is held in one transaction, was known."
+            return Destination(found, objection)
+        else:
+            live = found
+        return Destination(live, self._needs_a_run(live))
+
+    def nobodys(self) -> Destination:
+        """For a write that is not to be counted in any run."""
+        live = self._lone_write()
+        return Destination(live, self._needs_a_run(live))
+
+    async def _named(self, claim: Claim) -> LiveRun | Run | None:
+        """The run that it names, which may have ended. Raises if it must not go unattributed."""
+        run_id = claim.run_id or self._attribution.run_id_of_trace(claim.trace_id)
+        if run_id is None:
+            return None
+        try:
+            return await self._registry.find_or_open(run_id, claim.workflow)
+        except Unavailable:
+            # Where nothing is enforced, the ledger's trouble must not become the application's.
+            if self._context.enforcing(self._context.policies) or self._registry.trials:
+                raise
+            return None
 
     def _lone_write(self) -> LiveRun:
         context = self._context

@@ -100,7 +100,7 @@ def test_a_read_only_transaction_stays_read_only(shop):
         with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
             connection.execute("select set_balance(1, 1)")
         connection.rollback()
-        connection.read_only, connection.isolation_level = None, psycopg.IsolationLevel.SERIALIZABLE
+        connection.read_only = None
         connection.execute("select set_balance(1, 50)")
         connection.commit()
         connection.read_only = True
@@ -198,13 +198,13 @@ def test_a_transaction_that_has_only_read_gives_way(shop):
         with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
             reader.execute("select set_balance(2, 50)")
         writer.execute("select set_balance(1, 50)")
-        reader.rollback()  # without waiting for the turn
+        reader.rollback()  # without waiting for the other
         writer.commit()
         assert shop.sidecar.finish(run)["committed"] is True
         assert balance(reader) == 50
 
 
-def test_a_local_setting_ends_with_its_turn(shop):
+def test_a_local_setting_ends_with_its_visit(shop):
     run = held(shop)
     with shop.connect(run) as connection:
         zone = connection.info.parameter_status("TimeZone")
@@ -242,7 +242,7 @@ def test_row_security_follows_the_client_into_a_run(make_app, serve):
         assert call(sidecar, run, visible) == visible() == [("b",)]
 
 
-def test_a_savepoint_that_the_lexer_misses_cannot_undo_a_kept_turn(shop):
+def test_a_savepoint_that_the_lexer_misses_cannot_undo_a_kept_visit(shop):
     run = held(shop)
     with shop.connect(run) as connection, shop.connect() as spy, suppress(psycopg.Error):
         connection.execute("select 1")
@@ -269,7 +269,7 @@ def test_a_setting_that_is_repeated_outside_a_rehearsal_writes_nothing(make_app,
         connection.execute("begin; select md5('')")
         elsewhere = f"from unnest(array[1]) a where pg_backend_pid() <> {pid}"
         connection.execute(f"select set_config('a.b', 'c', true), a.empty {elsewhere}")
-        sibling.execute("select 1")
+        sibling.execute("select md5('')")
         with pytest.raises(psycopg.Error, match="wrote when it was repeated"):
             connection.execute("commit")
 
