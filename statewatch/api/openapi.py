@@ -71,6 +71,8 @@ class ChangeAnswer(_Answer):
     key: Values
     before: Values | None
     after: Values | None
+    omitted: list[str] = []
+    """Long, unchanged columns that are left out, since an earlier decision shows them."""
     irreversible: bool = False
     """Present on what a probe saw outside the database."""
 

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from statewatch.api.answers import answer, refusal
+from statewatch.api.answers import answer, answer_in_pieces, refusal
 from statewatch.api.bodies import (
     AddMessages,
     BodyType,
@@ -22,7 +22,7 @@ from statewatch.api.bodies import (
     read_body,
 )
 from statewatch.core import tracing
-from statewatch.core.documents import call_document, run_document
+from statewatch.core.documents import call_document, run_document, run_json
 from statewatch.core.errors import NotFound, StatewatchError
 from statewatch.core.model import Call, Run
 from statewatch.dialogue.formats import read_messages
@@ -126,7 +126,7 @@ class RunApi:
         return await read_body(request, model, self.body_limit)
 
     def _run(self, run: Run) -> Response:
-        return answer(run_document(run, self.runs.redaction))
+        return answer_in_pieces(run_json(run, self.runs.redaction))
 
     def _call(self, call: Call, status: int) -> Response:
         document = call_document(call, self.runs.redaction)

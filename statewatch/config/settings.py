@@ -55,6 +55,10 @@ class Limits(_Section):
     """The dialogue of one run."""
     result_bytes: Bytes = 2 << 20
     """The tool results that one run keeps."""
+    run_bytes: Bytes = 96 << 20
+    """The memory of one run: its rows, also those of refused commits, and its calls' arguments."""
+    open_bytes: Bytes = 160 << 20
+    """The memory of all open runs together."""
     judge_seconds: Seconds = 5
     """Judging one commit."""
     turn_seconds: Seconds = 60

@@ -1,7 +1,9 @@
 """JSON that keeps numbers exact, as money and long keys need."""
 
 import json
+from collections.abc import Iterator
 from decimal import Decimal
+from types import GeneratorType
 from typing import Any
 
 import orjson
@@ -24,6 +26,31 @@ def dumps(value: Any, *, indent: bool = False, sort_keys: bool = False) -> bytes
         return orjson.dumps(value, default=_encode, option=options)
     except orjson.JSONEncodeError:
         return orjson.dumps(_tamed(value, depth=200), default=_encode, option=options)
+
+
+def verbatim(text: str) -> Any:
+    """Stands for text that is JSON already, which `dumps` copies."""
+    return orjson.Fragment(text)
+
+
+def pieces(value: Any) -> Iterator[bytes]:
+    """As `dumps`, with a generator for an array, so that the whole is never in memory."""
+    if isinstance(value, GeneratorType):
+        yield b"["
+        for number, item in enumerate(value):
+            yield b"," if number else b""
+            yield from pieces(item)
+        yield b"]"
+    elif isinstance(value, dict) and GeneratorType in map(type, value.values()):
+        lazy = {key: item for key, item in value.items() if isinstance(item, GeneratorType)}
+        plain = {key: item for key, item in value.items() if key not in lazy}
+        yield dumps(plain)[:-1]
+        for number, (key, item) in enumerate(lazy.items()):
+            yield (b"," if number or plain else b"") + dumps(key) + b":"
+            yield from pieces(item)
+        yield b"}"
+    else:
+        yield dumps(value)
 
 
 def _refuse_constant(name: str) -> None:

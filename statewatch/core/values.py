@@ -3,6 +3,7 @@
 `base` is the name of a column's type under any domains, as in `pg_type`: `int4`, `_numeric`.
 """
 
+import io
 import re
 from collections.abc import Hashable, Iterable
 from decimal import Decimal
@@ -15,9 +16,14 @@ _FRACTIONS = frozenset({"numeric", "float4", "float8"})
 _JSON = frozenset({"json", "jsonb"})
 _DEEPEST = 50
 _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d) ([\d:.]+)(\+00)?")
-_ARRAY_TOKEN = re.compile(r'[{}]|"(?:[^"\\]|\\.)*"|[^{},"]+', re.DOTALL)
+_ARRAY_TOKEN = re.compile(r'[{}]|"(?:[^"\\]++|\\.)*+"|[^{},"]+', re.DOTALL)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
-_RECORD_FIELD = re.compile(r'(?:"([^"]*(?:""[^"]*)*)"|([^,]*)),')
+# Possessive, or matching would keep a place to go back to for every quote in a long value.
+_RECORD_FIELD = re.compile(r'(?:"([^"]*+(?:""[^"]*+)*+)"|([^,)]*+))[,)]')
+_ENDS_IN_ZERO = re.compile(r"\.\d*0(?!\d)")
+_STRING_OR_FRACTION = re.compile(r'"(?:[^"\\]++|\\.)*+"|(\.\d++)(?![eE])')
+# JSON of this many characters is not parsed: as objects it would take thirty times as much.
+_HUGE = 1 << 18
 
 
 def has_spellings(base: str) -> bool:
@@ -30,9 +36,28 @@ def comparable(base: str, text: str | None) -> Hashable:
     """A value that is equal for two texts exactly when they mean the same."""
     if text is None or not has_spellings(base):
         return text
+    if is_huge_json(base, text):
+        return _without_spare_zeros(text)
     value = to_json(base, text)
     # In a tuple, JSON's null stays apart from NULL.
     return (frozen(value),) if base in _JSON else frozen(value)
+
+
+def is_huge_json(base: str, text: str | None) -> bool:
+    return base in _JSON and text is not None and len(text) >= _HUGE
+
+
+def _without_spare_zeros(text: str) -> str:
+    """Equal `jsonb` values differ in nothing else. A `json` value's layout counts as its own."""
+    if not _ENDS_IN_ZERO.search(text):
+        return text
+    shortened, position = io.StringIO(), 0
+    for match in _STRING_OR_FRACTION.finditer(text):
+        if match[1] and match[1].endswith("0"):
+            shortened.write(text[position : match.start()] + match[1].rstrip("0").rstrip("."))
+            position = match.end()
+    shortened.write(text[position:])
+    return shortened.getvalue()
 
 
 def frozen(value: Any, depth: int = 0) -> Hashable:
@@ -90,7 +115,7 @@ def to_json(base: str, text: str | None) -> Any:
 
 def _array_to_json(element: str, text: str) -> Any:
     levels: list[list[Any]] = [[]]
-    for token in _ARRAY_TOKEN.findall(text):
+    for token in (match[0] for match in _ARRAY_TOKEN.finditer(text)):
         if token == "{":
             levels.append([])
         elif token == "}":
@@ -121,6 +146,6 @@ def parse_record(text: str) -> tuple[str | None, ...]:
             match[2] or None
             if match[1] is None
             else match[1].replace('""', '"').replace("\\\\", "\\")
-            for match in _RECORD_FIELD.finditer(text[1:-1] + ",")
+            for match in _RECORD_FIELD.finditer(text, 1)
         ]
     )

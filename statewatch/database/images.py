@@ -2,10 +2,11 @@
 
 import csv
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import compress
+from itertools import chain, compress
 
 from statewatch.core.netting import changes_between
 from statewatch.core.records import Change, Row, Table
@@ -13,6 +14,7 @@ from statewatch.core.values import parse_record, to_json
 from statewatch.database.catalog import Relation
 
 _WORTH_CSV = 4  # rows
+_TEXT_BYTES = sys.getsizeof("")
 _CSV_FIELD = csv.field_size_limit()
 _EMPTY_STRING = re.compile(r'""(?<=[(,]"")[,)]')
 
@@ -25,7 +27,7 @@ def images_from(rows: Iterable[bytes], start: int, *shapes: str | None) -> list[
     """From what `statewatch.take` returns; the value of each row begins at `start`."""
     by_table: defaultdict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for row in rows:
-        oid, before, after = row[start:].decode().split("\0")
+        oid, before, after = str(memoryview(row)[start:], "utf-8").split("\0")
         befores, afters = by_table[oid]
         if before:
             befores.append(before)
@@ -52,6 +54,17 @@ def fewest_records(images: Iterable[Images]) -> int:
         max(len(set(befores) - set(afters)), len(set(afters) - set(befores)))
         for _, _, befores, afters in images
     )
+
+
+def parsed_bytes(images: Iterable[Images]) -> int:
+    """About how much memory the rows will take, found without parsing one."""
+    total = 0
+    for _, signature, befores, afters in images:
+        columns = signature.count(",") + 1
+        for text in filter(None, chain(befores, afters)):
+            # Values of under two characters are shared, and take no memory of their own.
+            total += len(text) + 8 * columns + _TEXT_BYTES * min(columns, len(text) // 3)
+    return total
 
 
 def changes_from(images: Iterable[Images], relations: Mapping[int, Relation]) -> list[Change]:

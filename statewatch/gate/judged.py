@@ -15,13 +15,14 @@ from statewatch.core.model import Unjudged
 from statewatch.core.records import Change, Row
 from statewatch.database.application import ApplicationDatabase
 from statewatch.database.formulas import with_virtual_columns
-from statewatch.database.images import fewest_records, images_from
+from statewatch.database.images import fewest_records, images_from, parsed_bytes
 from statewatch.database.reader import PIN_SETTINGS, time_limit
 from statewatch.gate.backend import Backend
 from statewatch.gate.steps import BOOL, BYTEA, CUT_OFF, TEXT, Rows, Step, cells
 from statewatch.policy.reader import Query
 from statewatch.runs.commits import too_many_records
 from statewatch.runs.ports import Captured
+from statewatch.runs.sizes import run_too_large
 
 _CELL = 11  # where the value begins in a DataRow of one column
 _LOCK_SLOTS = 1 << 20
@@ -141,6 +142,8 @@ class GatedTransaction:
             answer.clear()
             if many and fewest_records(images) > limits.run_records:
                 blind_spots.append(too_many_records(limits.run_records))
+            elif parsed_bytes(images) > 2 * limits.run_bytes:  # an update's images share values
+                blind_spots.append(run_too_large(limits))
             else:
                 try:
                     changes = await self._database.changes(images)

@@ -1,10 +1,10 @@
 """Putting a run together again from its entries."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any, TypeVar
 
 from statewatch.core import jsontext
@@ -19,53 +19,129 @@ from statewatch.core.model import (
     RunWarning,
     Unjudged,
 )
-from statewatch.core.records import Change, Column, Table
+from statewatch.core.records import Change
+from statewatch.core.weights import SharedValues, weight_of
 from statewatch.ledger.dialogue import restore_dialogue
+from statewatch.ledger.rows import decode_changes, names_in
 
 RUN_ENTRIES = """
     select body from statewatch.entries where run = %s and kind <> 'approval' order by seq
 """
 POLICY_ENTRY = "select body from statewatch.entries where ref = %s order by seq desc limit 1"
 PRUNED = Unjudged("The beginning of this run was pruned from the ledger, so it is not shown whole.")
+TOO_LARGE = Unjudged("The run is too large to be loaded whole (limits.run_bytes).")
+_VALUES_LOST = Unjudged("An entry that held long values of this run's rows is missing.")
 
 _Value = TypeVar("_Value", Finding, Unjudged, Approval, ApprovalNeed, RunWarning)
 
 
-def assemble(bodies: Iterable[str]) -> Run | None:
-    """Entries come in the chain's order, in which a call may follow the end of its run."""
-    entries: list[Document] = [jsontext.loads(body) for body in bodies]
-    described = [entry["data"]["run"] for entry in entries if "run" in entry["data"]]
-    if not described:
-        return None
-    run = _run(described[0])
-    calls: dict[str, Call] = {}
-    decisions: dict[str, Decision] = {}
-    for entry in entries:
+class Assembly:
+    """Takes a run's entries in the chain's order, in which a call may follow the end of its run.
+
+    Past `most_bytes`, it leaves out rows and arguments.
+    """
+
+    def __init__(self, most_bytes: float = math.inf) -> None:
+        self.policy_set: str | None = None  # the digest under which its policies are entered
+        self._room = most_bytes
+        self._run: Run | None = None  # from the first entry that describes it
+        self._early: list[Document] = []  # entries that wait for that one
+        self._opened = False
+        self._calls: dict[str, Call] = {}
+        self._decisions: dict[str, Decision] = {}
+        self._lacking: set[str] = set()  # the decisions that name a value which no entry gave
+        self._values: dict[str, str] = {}  # by name
+        self._shared = SharedValues()
+
+    def add(self, bodies: Iterable[str]) -> None:
+        for body in bodies:
+            entry = jsontext.loads(body)
+            self._opened |= entry["kind"] == "open"
+            self._early.append(entry)
+            if described := entry["data"].get("run"):
+                self._run = self._run or _run(described)
+                self.policy_set = self.policy_set or described.get("policy_set")
+            while self._run and self._early:
+                self._add_entry(self._run, self._early.pop(0))
+
+    def _add_entry(self, run: Run, entry: Document) -> None:
         data = entry["data"]
         run.params |= data.get("params") or data.get("run", {}).get("params", {})
         if "dialogue" in data:
             restore_dialogue(run, data["dialogue"])
         if "call" in data:
-            calls[data["call"]["id"]] = _call(data["call"])
+            self._add_call(_call(data["call"]))
         if "decision" in data:
-            decision = decode_decision(data)
-            # A held run's decision is entered again when it commits.
-            if decision.committed or decision.id not in decisions:
-                decisions.pop(decision.id, None)
-                decisions[decision.id] = decision
+            self._add_decision(data)
         if "end" in data and run.ending is None:
             _end(run, entry)
-    for decision in decisions.values():
-        if decision.call:  # its own copy of the call lacks the outcome
-            decision = replace(decision, call=calls.setdefault(decision.call.id, decision.call))
-        run.decisions.append(decision)
-        if decision.kept:
-            run.changes.add(decision.changes)
-    run.calls = sorted(calls.values(), key=lambda call: call.seq)
-    run.decisions.sort(key=lambda decision: decision.at)
-    if run.is_whole_job and not any(e["kind"] == "open" for e in entries):
-        run.errors = [*run.errors, PRUNED]
-    return run
+
+    def run(self) -> Run | None:
+        """Call it once, after the last entry."""
+        if (run := self._run) is None:
+            return None
+        for decision in self._decisions.values():
+            if decision.call:
+                decision = replace(decision, call=self._calls[decision.call.id])
+            run.decisions.append(decision)
+            if decision.kept:
+                run.changes.add(decision.changes)
+        run.calls = sorted(self._calls.values(), key=lambda call: call.seq)
+        run.decisions.sort(key=lambda decision: decision.at)
+        if run.is_whole_job and not self._opened:
+            run.errors = [*run.errors, PRUNED]
+        elif any(self._decisions[each].kept for each in self._lacking):
+            run.errors = [*run.errors, _VALUES_LOST]
+        if self._room < 0 and TOO_LARGE not in run.errors:
+            run.errors = [*run.errors, TOO_LARGE]
+        return run
+
+    def _add_call(self, call: Call) -> None:
+        if call.id not in self._calls:  # else it replaces a decision's copy, which has no outcome
+            self._room -= weight_of(call.arguments)
+        if self._room < 0:
+            call.arguments = {}
+        self._calls[call.id] = call
+
+    def _add_decision(self, data: Document) -> None:
+        document = data["decision"]
+        own_id, call = document["id"], document.get("call")
+        for name, text in data.get("values", ()) if self._room >= 0 else ():
+            self._values.setdefault(name, text)
+        # A held run's decision is entered again when it commits.
+        earlier = self._decisions.get(own_id)
+        if earlier and not document["committed"]:
+            return
+        if call and call["id"] not in self._calls:
+            self._add_call(_call(call))
+        if earlier and own_id not in self._lacking:
+            changes = earlier.changes
+        else:
+            changes = self._changes(own_id, data)
+        self._decisions.pop(own_id, None)
+        own_call = self._calls[call["id"]] if call else None
+        self._decisions[own_id] = _decision(document, own_call, changes)
+
+    def _changes(self, decision_id: str, data: Document) -> Sequence[Change]:
+        if self._room < 0:
+            return []
+        if names_in(data) <= self._values.keys():
+            self._lacking.discard(decision_id)
+        else:
+            self._lacking.add(decision_id)
+        changes = decode_changes(data, self._values)
+        weight, fresh = self._shared.share(changes)
+        self._room -= weight
+        if self._room < 0:
+            return []
+        self._shared.keep(fresh)
+        return changes
+
+
+def assemble(bodies: Iterable[str]) -> Run | None:
+    assembly = Assembly()
+    assembly.add(bodies)
+    return assembly.run()
 
 
 def policy_set_of(bodies: Iterable[str]) -> str | None:
@@ -83,17 +159,23 @@ def policy_texts(body: str, run: Run) -> dict[str, str]:
 
 
 def decode_decision(data: Document) -> Decision:
+    """Of an entry on its own. A long value that only an earlier entry holds shows as its name."""
     document = data["decision"]
+    call = _call(document["call"]) if "call" in document else None
+    return _decision(document, call, decode_changes(data, dict(data.get("values", ()))))
+
+
+def _decision(document: Document, call: Call | None, changes: Sequence[Change]) -> Decision:
     return Decision(
         id=document["id"],
         subject=document["subject"],
         decision=document["decision"],
-        call=_call(document["call"]) if "call" in document else None,
+        call=call,
         at=datetime.fromisoformat(document["at"]),
         policy_digest=document["policy_digest"],
         findings=_each(Finding, document.get("findings")),
         errors=_each(Unjudged, document.get("errors")),
-        changes=decode_changes(data),
+        changes=changes,
         statements=document["statements"],
         needs=_each(ApprovalNeed, document.get("needs")),
         approvals=_each(Approval, document.get("approvals")),
@@ -101,34 +183,6 @@ def decode_decision(data: Document) -> Decision:
         kept=document["kept"],
         committed=document["committed"],
     )
-
-
-def decode_changes(data: Document) -> list[Change]:
-    tables = [
-        _table(schema, relation, tuple(map(tuple, columns)), tuple(key), bool(virtual), *anchor)
-        for schema, relation, columns, key, virtual, *anchor in data.get("tables", ())
-    ]
-    return [
-        Change(
-            tables[number],
-            None if before is None else tuple(before),
-            None if after is None else tuple(after),
-        )
-        for number, before, after in data.get("rows", ())
-    ]
-
-
-@lru_cache(maxsize=2048)  # equal shapes should be one object: caches elsewhere go by identity
-def _table(
-    schema: str,
-    relation: str,
-    columns: tuple[Any, ...],
-    key: tuple[str, ...],
-    virtual: bool,
-    *anchor: str,
-) -> Table:
-    made = tuple(Column(name, cast, base, bool(made_up)) for name, cast, base, made_up in columns)
-    return Table(schema, relation, made, key, virtual, anchor)
 
 
 def _fields(kind: Any, document: Document) -> Document:

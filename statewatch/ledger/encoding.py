@@ -5,18 +5,25 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from functools import lru_cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from statewatch.core import jsontext
 from statewatch.core.documents import Document, call_document, finding_document, unjudged_document
 from statewatch.core.model import UNATTRIBUTED, Call, Decision, Run, now
-from statewatch.core.records import Change, Column, Table
+from statewatch.core.records import Column, Table
 from statewatch.core.redaction import Redaction
+from statewatch.core.weights import weight_of
 from statewatch.ledger.dialogue import dialogue_data
-from statewatch.ledger.format import ROWS, VERSION, ascii_json, label
+from statewatch.ledger.format import VERSION, WITH_REFERENCES, ascii_json, label
+from statewatch.ledger.rows import encode_changes, unchanged_values
 
 if TYPE_CHECKING:
     from statewatch.policy import PolicySet
+
+# How far back it looks for an entry that has a long value. Beyond that, it is stored again.
+_RECENT_DECISIONS, _RECENT_CHANGES = 256, 1000
+_LONG_ARGUMENTS = 64 << 10  # bytes
 
 
 class Encoder:
@@ -44,7 +51,8 @@ class Encoder:
         return self._of_run(run, "call", call.ended_at or now(), {"call": document})
 
     def decision(self, run: Run, decision: Decision) -> bytes:
-        return self._decision(run, decision, "decision", decision.committed, ended=False)
+        earlier = _entered_before(run, decision)
+        return self._decision(run, decision, "decision", decision.committed, earlier)
 
     def end(self, run: Run) -> bytes:
         head, data = self._head("end", run.ended_at or now(), run), Document()
@@ -53,20 +61,25 @@ class Encoder:
 
     def evidence(self, run: Run, decisions: Sequence[Decision], *, ended: bool) -> bytes:
         if ended and run.origin == "transaction" and len(decisions) == 1:
-            return self._decision(run, decisions[0], "decision", True, ended=True)
+            return self._decision(run, decisions[0], "decision", True, (), ended=True)
         # A held run's decisions were noted as they were made; these entries say that they stand.
         kind = "commit" if run.per_run else "decision"
-        lines = [
-            self._decision(run, decision, kind, True, ended=False)
-            for decision in decisions
-            if decision.subject == "commit"
-        ]
+        own = {decision.id for decision in decisions}
+        recent = run.decisions[-_RECENT_DECISIONS:]
+        earlier = [each for each in recent if _has_evidence(each) and each.id not in own]
+        lines = []
+        stored: set[str] = set()
+        for decision in decisions:
+            if decision.subject == "commit":
+                lines.append(self._decision(run, decision, kind, True, earlier, stored=stored))
+                earlier.append(decision)
         return b"\n".join([*lines, self.end(run)] if ended else lines)
 
     def attempt(self, run: Run, decision: Decision) -> bytes:
         """What an approver is asked about, in the form of a decision's `data`."""
         data = self._decided(decision, committed=False) | {"run": self._run(run)}
-        return self._storable(jsontext.dumps(data)[:-1] + self._rows(decision.changes) + b"}")
+        rows = encode_changes(decision.changes, self._redaction)
+        return self._storable(jsontext.dumps(data)[:-1] + rows + b"}")
 
     def policies(self, policies: "PolicySet") -> bytes:
         self._loaded.appendleft(policies)
@@ -93,11 +106,11 @@ class Encoder:
             head["run"], head["workflow"] = label(run.id), label(run.workflow)
         return head
 
-    def _line(self, head: Document, data: Document, changes: Sequence[Change] = ()) -> bytes:
+    def _line(self, head: Document, data: Document, rows: bytes = b"") -> bytes:
         head["data"] = data
         line = jsontext.dumps(head)
-        if changes:
-            line = b"".join([line[:-2], self._rows(changes), b"}}"])
+        if rows:
+            line = b"".join([line[:-2], rows, b"}}"])
         return self._storable(line)
 
     def _storable(self, text: bytes) -> bytes:
@@ -114,8 +127,17 @@ class Encoder:
             head["opens"], data["run"] = True, self._run(run, first=True)
 
     def _decision(
-        self, run: Run, decision: Decision, kind: str, committed: bool, *, ended: bool
+        self,
+        run: Run,
+        decision: Decision,
+        kind: str,
+        committed: bool,
+        earlier: Sequence[Decision],
+        *,
+        ended: bool = False,
+        stored: set[str] | None = None,
     ) -> bytes:
+        """What is long is not repeated from `earlier` decisions, or from the values in `stored`."""
         head, data = self._head(kind, decision.at, run), self._decided(decision, committed)
         head["decision"], head["committed"] = decision.decision, committed
         if rules := _rules(decision):
@@ -124,7 +146,21 @@ class Encoder:
             self._add_end(run, head, data, decision)
         else:
             self._introduce(run, head, data)
-        return self._line(head, data, decision.changes)
+        if _repeats_long_arguments(decision, earlier):
+            head["format"], data["decision"]["call"]["arguments"] = WITH_REFERENCES, None
+        if not decision.changes:
+            return self._line(head, data)
+        named = set(unchanged_values(decision.changes, self._redaction))
+        if not named:
+            return self._line(head, data, encode_changes(decision.changes, self._redaction))
+        head["format"] = WITH_REFERENCES
+        stored = set() if stored is None else stored
+        if not named <= stored:
+            recent = (change for each in reversed(earlier) for change in each.changes)
+            stored.update(unchanged_values(islice(recent, _RECENT_CHANGES), self._redaction))
+        rows = encode_changes(decision.changes, self._redaction, stored)
+        stored |= named
+        return self._line(head, data, rows)
 
     def _decided(self, decision: Decision, committed: bool) -> Document:
         document: Document = {
@@ -233,24 +269,27 @@ class Encoder:
         is_glob = any(character in table for character in "*?[")
         return is_glob or bool(self._redaction.hidden(_one_column(table, column)))
 
-    def _rows(self, changes: Sequence[Change]) -> bytes:
-        numbers: dict[Table, int] = {}
-        rows = [(numbers.setdefault(c.table, len(numbers)), c.before, c.after) for c in changes]
-        if self._redaction and any(map(self._redaction.hidden, numbers)):
-            tables, hide = list(numbers), self._redaction.row
-            rows = [
-                (at, before and hide(tables[at], before), after and hide(tables[at], after))
-                for at, before, after in rows
-            ]
-        shapes = b",".join(map(_shape, numbers))
-        return b"".join([ROWS, b"[", shapes, b'],"rows":', jsontext.dumps(rows)])
+
+def _has_evidence(decision: Decision) -> bool:
+    """Its entry was saved with its commit, and so cannot have been dropped."""
+    return decision.subject == "commit" and decision.committed
 
 
-@lru_cache(maxsize=2048)
-def _shape(table: Table) -> bytes:
-    columns = [(c.name, c.type, c.base, int(c.generated)) for c in table.columns]
-    shape = [table.schema, table.relation, columns, table.key, int(table.virtual)]
-    return jsontext.dumps([*shape, *table.anchor])
+def _entered_before(run: Run, decision: Decision) -> list[Decision]:
+    """Decisions whose entries the outbox would drop no sooner than it would this one's."""
+    return [
+        each
+        for each in run.decisions[-_RECENT_DECISIONS:]
+        if each.id != decision.id and (each.kept or not decision.kept)
+    ]
+
+
+def _repeats_long_arguments(decision: Decision, earlier: Sequence[Decision]) -> bool:
+    """A refusal is read on its own, so it always has them."""
+    call = decision.call
+    if not (call and decision.decision == "allowed" and earlier and earlier[-1].call is call):
+        return False
+    return weight_of(call.arguments) >= _LONG_ARGUMENTS
 
 
 @lru_cache(maxsize=4096)

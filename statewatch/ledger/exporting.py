@@ -11,9 +11,9 @@ from typing import Any, BinaryIO, NamedTuple
 from statewatch.core import jsontext
 from statewatch.core.documents import Document, change_document
 from statewatch.core.redaction import Redaction
-from statewatch.ledger.decoding import decode_changes
 from statewatch.ledger.format import ROWS
 from statewatch.ledger.reading import EVERYTHING, Filter, SyncConnection, snapshot, stream
+from statewatch.ledger.rows import decode_changes
 from statewatch.ledger.verifying import PROGRESS_STEP, OnProgress
 
 _ENTRIES = """

@@ -10,6 +10,7 @@ from typing import Any
 import orjson
 
 VERSION = 1
+WITH_REFERENCES = 2  # the format of an entry that names long values, which an earlier one may hold
 DATA = b',"data":'
 # Where a decision's rows begin. The space makes it unique: the serializer writes none of its own.
 ROWS = b', "tables":'

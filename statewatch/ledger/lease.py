@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
+from typing import NamedTuple
 
 import structlog
 
@@ -35,13 +36,25 @@ _ANYTHING_EXPIRED = f"""
     select exists (select from statewatch.sidecars where not revoked and expires_at < now())
         or exists (select from statewatch.open_runs as run where {_ORPHANED})
 """
-_ORPHANS = f"select id, sidecar from statewatch.open_runs as run where {_ORPHANED} limit 200"
-_CLAIM = """
-    update statewatch.open_runs as run set sidecar = %s
-    from unnest(%s::text[], %s::text[]) as orphan (id, sidecar)
-    where run.id = orphan.id and run.sidecar is not distinct from orphan.sidecar and not ended
+_NEXT_ORPHAN = f"""
+    select id, sidecar, exists (
+        select from statewatch.sidecars where id = run.sidecar and taking_over = run.id
+    )
+    from statewatch.open_runs as run where {_ORPHANED} limit 1
 """
-_MINE = "select id from statewatch.open_runs where id = any (%s) and sidecar = %s and not ended"
+_CLAIM = """
+    with claimed as (
+        update statewatch.open_runs as run set sidecar = %(me)s
+        where id = %(run)s and sidecar is not distinct from %(owner)s and not ended returning id
+    )
+    update statewatch.sidecars set taking_over = claimed.id from claimed where sidecars.id = %(me)s
+"""
+_MINE = "select id from statewatch.open_runs where id = %s and sidecar = %s and not ended"
+
+
+class ClaimedRun(NamedTuple):
+    id: str
+    deadly: bool  # its last owner died while taking it over
 
 
 class Lease:
@@ -56,7 +69,7 @@ class Lease:
         self._beat = min(seconds / 3, _LONGEST_BEAT_SECONDS)
         self._forfeited = False
         self._doubtful: set[tuple[str, datetime]] = set()  # runs that may or may not be open
-        self._claiming: set[str] = set()  # kept, in case the reply to a claim is lost
+        self._claiming: ClaimedRun | None = None  # kept, in case the reply to a claim is lost
         self._steady_from = 0.0
         self._renewing, self._wake = asyncio.Lock(), asyncio.Event()
 
@@ -116,18 +129,21 @@ class Lease:
             return False
         return bool(self._claiming or await self._link.value(_ANYTHING_EXPIRED))
 
-    async def claim(self) -> list[str]:
-        """Take over runs whose lease has ended. They are returned again until `claimed`."""
+    async def claim(self) -> ClaimedRun | None:
+        """Take over one run whose lease has ended. It is returned again until `claimed`."""
         await self.renew()  # so that its own lease is not among the expired
         await self._link.rows("select statewatch.revoke_expired_leases()")
-        if orphans := await self._link.rows(_ORPHANS):
-            ids, owners = map(list, zip(*orphans, strict=True))
-            self._claiming.update(ids)
-            await self._link.rows(_CLAIM, [self.id, ids, owners])
-        return [row[0] for row in await self._link.rows(_MINE, [list(self._claiming), self.id])]
+        while not (self._claiming and await self._link.rows(_MINE, [self._claiming.id, self.id])):
+            self._claiming = None
+            if not (found := await self._link.rows(_NEXT_ORPHAN)):
+                break
+            [(run_id, owner, deadly)] = found
+            self._claiming = ClaimedRun(run_id, deadly)
+            await self._link.rows(_CLAIM, {"me": self.id, "run": run_id, "owner": owner})
+        return self._claiming
 
     def claimed(self) -> None:
-        self._claiming.clear()
+        self._claiming = None
 
     async def _try_open(self, run: Run, entry: bytes) -> str:
         key = (label(run.id), run.started_at)

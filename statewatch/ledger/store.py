@@ -14,12 +14,13 @@ from statewatch.core import jsontext
 from statewatch.core.errors import Unavailable
 from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run
 from statewatch.core.redaction import Redaction
-from statewatch.ledger import approvals, decoding
+from statewatch.ledger import approvals
 from statewatch.ledger.checkpoints import load_private_key
 from statewatch.ledger.encoding import Encoder
 from statewatch.ledger.format import label
 from statewatch.ledger.lease import Lease
 from statewatch.ledger.link import LedgerLink
+from statewatch.ledger.loading import Loader
 from statewatch.ledger.outbox import Outbox
 from statewatch.ledger.reading import INSTALLED, explain
 from statewatch.ledger.sealer import Sealer
@@ -60,6 +61,7 @@ class LedgerStore:
         self._encoder = Encoder(agent, redaction)
         self._lease = Lease(self._writer, agent, settings.limits.lease_seconds, self._new_lease)
         self._outbox = Outbox(self._writer, self._encoder, self._lease)
+        self._loader = Loader(self._reader, settings.limits.run_bytes)
         self._sealer = Sealer(
             self._reader,
             agent,
@@ -143,19 +145,21 @@ class LedgerStore:
     async def load_run(self, run_id: str) -> Run | None:
         await self.flush()
         await self._sealer.catch_up()
-        # In a thread: a run at the limit of records takes seconds to put together.
-        return await asyncio.to_thread(decoding.assemble, await self._bodies(label(run_id)))
+        return await self._loader.run(label(run_id))
 
-    async def claim_orphans(self) -> list[tuple[Run, Sequence[str]]]:
+    async def claim_orphan(self) -> tuple[Run, Sequence[str]] | None:
         async with self._claiming:
-            if not await self._lease.has_orphans():
-                return []
-            await self.flush()  # it may hold the real ending of a run from a lease that was lost
-            run_ids = await self._lease.claim()
-            await self._sealer.catch_up()
-            orphans = [await self._orphan(run_id) for run_id in run_ids]
-            self._lease.claimed()
-            return [orphan for orphan in orphans if orphan]
+            while await self._lease.has_orphans():
+                # It may hold the last orphan's ending, or that of a run from a lease that was lost.
+                await self.flush()
+                if not (claimed := await self._lease.claim()):
+                    break
+                await self._sealer.catch_up()
+                orphan = await self._loader.orphan(claimed.id, deadly=claimed.deadly)
+                self._lease.claimed()
+                if orphan:
+                    return orphan
+        return None
 
     async def claim_approvals(
         self, run: Run, decision: Decision, needs: Sequence[ApprovalNeed]
@@ -199,22 +203,6 @@ class LedgerStore:
         self._encoder.sidecar = self._lease.id
         if after_loss and self.on_lease_lost:
             self.on_lease_lost()
-
-    async def _bodies(self, run_id: str) -> list[str]:
-        return [row[0] for row in await self._reader.rows(decoding.RUN_ENTRIES, [run_id])]
-
-    async def _orphan(self, run_id: str) -> tuple[Run, Sequence[str]] | None:
-        bodies = await self._bodies(run_id)
-        try:
-            run = await asyncio.to_thread(decoding.assemble, bodies)
-            policy_set = decoding.policy_set_of(bodies)
-        except (ValueError, KeyError, TypeError):
-            log.error("an orphaned run cannot be read; run `statewatch audit verify`", run=run_id)
-            return None
-        if run is None or run.ending is not None:
-            return None
-        loaded = await self._reader.rows(decoding.POLICY_ENTRY, [policy_set])
-        return run, list(decoding.policy_texts(loaded[0][0], run).values()) if loaded else []
 
     async def _leave(self, cancelled: Sequence[asyncio.Task[None]]) -> None:
         await asyncio.wait(cancelled)

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from statewatch.core.errors import BadInput
 from statewatch.ledger.checkpoints import Checkpoint
-from statewatch.ledger.format import VERSION, head_of, link
+from statewatch.ledger.format import VERSION, WITH_REFERENCES, head_of, link
 
 _REMEMBERED = 1 << 16  # hashes; a checkpoint is entered within moments of the entry that it names
 
@@ -79,7 +79,7 @@ class Walk:
             )
         try:
             head = head_of(body)
-            if head.get("format", VERSION) > VERSION:
+            if head.get("format", VERSION) > WITH_REFERENCES:
                 raise BadInput(f"Entry {seq} has a format that needs a newer statewatch.")
             self._reach(seq, digest)
             if head["kind"] in ("checkpoint", "prune", "gap", "unreadable"):

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from statewatch.core import jsontext
-from statewatch.core.documents import change_document
+from statewatch.core import jsontext, sqlstates
+from statewatch.core.documents import change_document, omissible, unparsed_json
+from statewatch.core.errors import QueryFailed
 from statewatch.core.model import Call, Run
 from statewatch.core.records import Change, Column, Table
 from statewatch.core.redaction import Redaction
@@ -26,6 +27,8 @@ CALLS = Table(
 )
 _NUL = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
 _AS_IT_IS = Redaction()
+_MOST_SENT = 48 << 20
+_TOO_MUCH = f"`run.changes` takes more than {_MOST_SENT >> 20} MiB"
 
 
 def call_as_change(call: Call) -> Change:
@@ -60,24 +63,73 @@ def calls_json(calls: Iterable[Call]) -> str:
     )
 
 
-def _changes_json(changes: Sequence[Change], call: Call | None) -> str:
-    """The entries of a JSON array, without its brackets."""
-    seq = call.seq if call else None
-    documents = [change_document(change, _AS_IT_IS) for change in changes]
-    for document in documents:
-        document["call"], document["table_name"] = seq, document.pop("table")
-    return _jsonb(documents)[1:-1]
+class ChangeLog:
+    """A run's kept changes as `run.changes` is sent them, for the run's life.
+
+    A long value that an update left alone is sent once, and the query puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._encoded: dict[str, str] = {}  # by decision id
+        self._numbers: dict[tuple[str, str], int] = {}  # of their long values, by type and text
+        self._values: list[str] = []  # each as JSON
+
+    def sent(self, run: Run, pending: Sequence[Change], call: Call | None) -> tuple[str, str]:
+        """The changes and their long values, as JSON arrays. Raises QueryFailed."""
+        pieces, room = [], _MOST_SENT
+        for decision in run.decisions:
+            if decision.kept and decision.changes:
+                if decision.id not in self._encoded:
+                    self._encoded[decision.id] = self._entries(
+                        decision.changes, decision.call, room
+                    )
+                pieces.append(self._encoded[decision.id])
+                room -= len(pieces[-1])
+        kept = len(self._values)
+        try:
+            pieces.append(self._entries(pending, call, room))
+            return f"[{','.join(filter(None, pieces))}]", f"[{','.join(self._values)}]"
+        finally:  # the commit may be refused
+            del self._values[kept:]
+            while len(self._numbers) > kept:
+                self._numbers.popitem()
+
+    def _entries(self, changes: Sequence[Change], call: Call | None, room: int) -> str:
+        """Of a JSON array, without its brackets."""
+        entries = []
+        room -= sum(map(len, self._values))
+        for change in changes:
+            unchanged, known = omissible(change), len(self._values)
+            document = change_document(change, _AS_IT_IS, parsed=False, omit=unchanged)
+            document["call"], document["table_name"] = call and call.seq, document.pop("table")
+            if unchanged:
+                columns = change.table.columns
+                document["omitted"] = {
+                    columns[at].name: self._number(columns[at], text)
+                    for at, text in unchanged.items()
+                }
+            entries.append(_jsonb(document))
+            room -= len(entries[-1]) + sum(map(len, self._values[known:]))
+            if room < 0:
+                raise QueryFailed(sqlstates.PROGRAM_LIMIT_EXCEEDED, _TOO_MUCH)
+        return ",".join(entries)
+
+    def _number(self, column: Column, text: str) -> int:
+        if (column.base, text) not in self._numbers:
+            self._numbers[column.base, text] = len(self._values)
+            self._values.append(_jsonb(unparsed_json(column.base, text)))
+        return self._numbers[column.base, text]
 
 
 class Facts:
     """For one judgement. Each part is worked out only if some SQL mentions it."""
 
     def __init__(
-        self, run: Run, encoded: dict[str, str], call: Call | None, pending: Sequence[Change]
+        self, run: Run, log: ChangeLog, call: Call | None, pending: Sequence[Change]
     ) -> None:
         self.run = run
         self.call = call  # the one that is being judged, or whose commit is
-        self._encoded = encoded  # kept transactions by decision id, for the run's life
+        self._log = log
         self._pending = pending  # the changes of the commit that is being judged
 
     def unset(self, params: Iterable[str]) -> list[str]:
@@ -95,15 +147,9 @@ class Facts:
         return calls_json(self.run.calls)
 
     @cached_property
-    def changes(self) -> str:
-        pieces = []
-        for decision in self.run.decisions:
-            if decision.kept and decision.changes:
-                if decision.id not in self._encoded:
-                    self._encoded[decision.id] = _changes_json(decision.changes, decision.call)
-                pieces.append(self._encoded[decision.id])
-        pieces.append(_changes_json(self._pending, self.call))
-        return f"[{','.join(filter(None, pieces))}]"
+    def changes(self) -> tuple[str, str]:
+        """Raises QueryFailed."""
+        return self._log.sent(self.run, self._pending, self.call)
 
     def writer(self, change: Change) -> Call | None:
         """The call that last wrote a record."""

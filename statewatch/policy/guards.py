@@ -200,7 +200,7 @@ def _essence(binding: Binding, rule: Rule, change: Change) -> Any:
         if column.name in identifying or not (column.generated or at in ignored)
     ]
     images = [
-        row and {c.name: _canonical(values.to_json(c.base, row[at])) for at, c in kept}
+        row and {c.name: _canonical_cell(c.base, row[at]) for at, c in kept}
         for row in (change.before, change.after)
     ]
     chosen = {
@@ -221,6 +221,12 @@ def _chosen(rule: Rule, change: Change, at: int) -> str | None:
         present = [(today + timedelta(days)).isoformat() for days in (-1, 0, 1)]  # in any zone
         return None if text[:10] in present else text[:10]
     return text if change.before and column.name in rule.column_names else None
+
+
+def _canonical_cell(base: str, text: str | None) -> Any:
+    if values.is_huge_json(base, text):
+        return values.comparable(base, text)
+    return _canonical(values.to_json(base, text))
 
 
 def _canonical(value: Any) -> Any:

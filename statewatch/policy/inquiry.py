@@ -100,13 +100,20 @@ class Inquiry:
         also: Sequence[Rule] = (),
     ) -> None:
         """Queue a query. `then` gets its rows, unless the rule fails, and may ask for more."""
-        self._waiting.append(_Asked(rule, self._query(statement, subjects, each), then, also))
+        try:
+            self._waiting.append(_Asked(rule, self._query(statement, subjects, each), then, also))
+        except QueryFailed as error:
+            for lost in (rule, *also):
+                self.fail(lost, str(error), error)
 
     def screen(
         self, statement: Statement, subjects: Sequence[Change], otherwise: Callable[[], None]
     ) -> None:
         """Queue a query for many rules. `otherwise` is called if it finds a row, or fails."""
-        self._screens.append(_Screen(self._query(statement, subjects, ()), otherwise))
+        try:
+            self._screens.append(_Screen(self._query(statement, subjects, ()), otherwise))
+        except QueryFailed:
+            otherwise()
 
     def _query(
         self, statement: Statement, subjects: Sequence[Change], each: Sequence[Change]

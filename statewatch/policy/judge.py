@@ -10,7 +10,7 @@ from statewatch.core.model import Call, Run
 from statewatch.core.records import Catalog, Change, Table
 from statewatch.core.redaction import Redaction
 from statewatch.policy.expecting import Expectations
-from statewatch.policy.facts import CALLS, Facts, call_as_change
+from statewatch.policy.facts import CALLS, ChangeLog, Facts, call_as_change
 from statewatch.policy.guards import Guards
 from statewatch.policy.inquiry import Groups, Inquiry
 from statewatch.policy.literals import JSON_TYPES
@@ -34,7 +34,7 @@ class Judge:
         self._policies, self._run = policies, run
         self._catalog, self._redaction = catalog, redaction
         self._tallies = Tallies()
-        self._encoded: dict[str, str] = {}
+        self._log = ChangeLog()
         # The (policy, rule) of each `expect` and `allow` rule that selected something at the end.
         self.exercised: set[tuple[str, str]] = set()
 
@@ -211,7 +211,7 @@ class Judge:
     def _inquiry(
         self, reader: Reader, call: Call | None, pending: Sequence[Change] = ()
     ) -> Inquiry:
-        facts = Facts(self._run, self._encoded, call, pending)
+        facts = Facts(self._run, self._log, call, pending)
         return Inquiry(facts, Wording(self._run, self._redaction), reader)
 
     def _bindings(self) -> list[Binding]:

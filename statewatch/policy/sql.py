@@ -30,7 +30,17 @@ _JSON_ESCAPES = {
 }
 _IMAGE_OF = {"old": "before", "new": "after", "each": "row", "each_old": "before"}
 _CALL_COLUMNS = "(seq integer, tool text, arguments jsonb, is_error boolean)"
-_CHANGE_COLUMNS = "(call integer, table_name text, op text, key jsonb, before jsonb, after jsonb)"
+# As `ChangeLog` sends them. PostgreSQL works out only the columns that a rule reads.
+_WHOLE_IMAGE = (
+    "case when r.omitted is null then r.IMAGE else r.IMAGE || (select jsonb_object_agg(o.key, "
+    "(select {values}::jsonb) -> o.value::integer) from jsonb_each_text(r.omitted) o) end as IMAGE"
+)
+_CHANGES = (
+    '"run.changes" as (select r.call, r.table_name, r.op, r.key, '
+    + ", ".join(_WHOLE_IMAGE.replace("IMAGE", image) for image in ("before", "after"))
+    + " from jsonb_to_recordset({changes}::jsonb) r(call integer, table_name text, op text, "
+    "key jsonb, before jsonb, after jsonb, omitted jsonb))"
+)
 
 
 class Inputs(NamedTuple):
@@ -125,8 +135,9 @@ class Builder:
             slot = self.slot("calls", lambda given: given.facts.calls)
             tables.append(_run_table("calls", slot, _CALL_COLUMNS))
         if "changes" in self._run_tables:
-            slot = self.slot("changes", lambda given: given.facts.changes)
-            tables.append(_run_table("changes", slot, _CHANGE_COLUMNS))
+            slot = self.slot("changes", lambda given: given.facts.changes[0])
+            long_values = self.slot("long values", lambda given: given.facts.changes[1])
+            tables.append(_CHANGES.format(changes=slot, values=long_values))
         sql = f"with {', '.join(tables)} {select}" if tables else select
         return Statement(sql, self._slots, frozenset(self._params))
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from statewatch.core.errors import Unavailable
 from statewatch.core.model import Call, Outcome, Unjudged, now, valid_traceparent
+from statewatch.policy.reader import Judgement
 from statewatch.runs.attribution import Attribution
 from statewatch.runs.context import Context
 from statewatch.runs.decisions import Question, decide
@@ -39,7 +40,7 @@ class Calls:
 
     def add(self, live: LiveRun, tool: str, arguments: Any, traceparent: str | None) -> Call:
         run = live.run
-        seq = len(run.calls) + 1
+        seq = run.calls[-1].seq + 1 if run.calls else 1
         call = Call(f"c-{seq}", seq, tool, arguments, traceparent=valid_traceparent(traceparent))
         run.calls.append(call)
         live.unfinished[call] = math.inf  # its time runs only once it is admitted
@@ -55,11 +56,13 @@ class Calls:
         return call
 
     async def judge(
-        self, live: LiveRun, call: Call, *, outside: bool, vetoed: bool
+        self, live: LiveRun, call: Call, *, outside: bool, vetoed: bool, lack: Unjudged | None
     ) -> Refusal | None:
+        """`lack` says why its run had no room for its arguments."""
         if outside and not _may_act_outside(live, call.tool):
             return Refusal("This is a trial, and the tool acts outside the database.")
-        judgement = await live.judge.call(call, RunReader(self._context.database, live))
+        reader = RunReader(self._context.database, live)
+        judgement = Judgement(errors=[lack]) if lack else await live.judge.call(call, reader)
         if judgement.is_clear or call.ended_at:
             return None
         question = Question(live, "call", call, Captured(), vetoed)
@@ -109,7 +112,7 @@ class Calls:
             if not unanswered:  # it was cut short, and its server has answered at last
                 self.release(call)
             return
-        call.ended_at, call.error = now(), error
+        call.ended_at, call.error = now(), self._context.sizes.add_error(live.run, error)
         call.is_error = is_error or call.refusal is not None
         fallback = outcome_of(call.sqlstates) if call.is_error else "ok"
         call.outcome = call.refused_as or outcome or fallback

@@ -52,7 +52,7 @@ class Commits:
                     refusal = refusal_of(decision, live.enforcing)
                     self._refused(question, calls, decision, refusal)
                     return refusal
-                fate = await pending.commit(self._evidence(live, decision))
+                fate = await pending.commit(self._evidence(live, decision, pending.captured))
             if fate is Fate.COMMITTED:
                 if live.hold:
                     live.premises.transaction_kept(rechecked, decision.changes)
@@ -69,7 +69,7 @@ class Commits:
         self, live: LiveRun, calls: Sequence[Call], captured: Captured, refusal: Refusal
     ) -> Refusal:
         """Refuse a commit for what it is, without judging its changes."""
-        question = Question(live, "commit", _likeliest(calls), captured)
+        question = self._question(live, "commit", calls, captured)
         judgement = Judgement(errors=[Unjudged(refusal.reason)])
         self._refused(question, calls, question.answered(judgement, "blocked", kept=False), refusal)
         return refusal
@@ -109,17 +109,20 @@ class Commits:
     ) -> Question:
         limit = self._context.settings.limits.run_records
         if _is_past(limit, live, captured):
-            blind_spots = [*captured.blind_spots, too_many_records(limit)]
-            captured = replace(captured, changes=(), blind_spots=blind_spots)
+            captured = _without_rows(captured, too_many_records(limit))
+        elif lack := self._context.sizes.objection(live.run, captured.changes):
+            captured = _without_rows(captured, lack)
         return Question(live, subject, _likeliest(calls), captured, vetoed)
 
-    def _evidence(self, live: LiveRun, decision: Decision) -> Evidence | None:
+    def _evidence(self, live: LiveRun, decision: Decision, captured: Captured) -> Evidence | None:
         if live.hold:  # it is written when the whole run commits
             return None
         run = live.run
         alone = run.origin == "transaction"
         if alone:
             _conclude_lone_write(live, decision)
+        if captured.changes and not decision.changes:  # the run has no room, but the ledger has
+            decision = replace(decision, changes=captured.changes)
         entries = self._context.store.evidence(run, [decision], ended=alone)
         return Evidence(entries, run.id, decision.id)
 
@@ -175,6 +178,10 @@ async def _judge(question: Question, reader: Reader) -> Judgement:
     judgement = await live.judge.commit(captured.changes, reader, question.call)
     judgement.errors[:0] = captured.blind_spots
     return judgement
+
+
+def _without_rows(captured: Captured, why: Unjudged) -> Captured:
+    return replace(captured, changes=(), blind_spots=[*captured.blind_spots, why])
 
 
 def _is_past(limit: int, live: LiveRun, captured: Captured) -> bool:

@@ -12,6 +12,7 @@ from statewatch.core.redaction import Redaction
 from statewatch.policy import Judge, PolicySet
 from statewatch.runs.live import LiveRun
 from statewatch.runs.ports import Database, HeldTransaction, Listener, Store
+from statewatch.runs.sizes import Sizes
 
 
 def new_id(prefix: str) -> str:
@@ -29,6 +30,9 @@ class Context:
     policies: PolicySet = field(default_factory=PolicySet)
     # Begins a held run's transaction. None where no SQL passes a gate.
     new_hold: Callable[[], HeldTransaction] | None = None
+
+    def __post_init__(self) -> None:
+        self.sizes = Sizes(self.settings.limits)
 
     def enforcing(self, policies: PolicySet) -> frozenset[str]:
         """The names of the policies that may refuse."""
@@ -77,6 +81,7 @@ class Context:
     def decided(self, run: Run, decision: Decision, *, recorded: bool = False) -> None:
         """`recorded` says that the ledger has it already, from the commit that it describes."""
         run.decisions.append(decision)
+        self.sizes.add_decision(run, decision)
         if not recorded:
             self.store.note_decision(run, decision)
         for listener in self.listeners:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from statewatch.core.model import Run, Utterance
+from statewatch.core.weights import weight_of
 from statewatch.dialogue import weaving
 from statewatch.dialogue.formats import Said
 from statewatch.runs.context import Context
@@ -20,9 +21,15 @@ def add_messages(context: Context, live: LiveRun, said: Sequence[Said]) -> None:
 def keep(context: Context, run: Run, dialogue: list[Utterance]) -> None:
     """Make this the run's dialogue, as far as it fits, and record what has changed."""
     fitting = weaving.within(dialogue, context.settings.limits.dialogue_bytes)
+    if not context.sizes.make_room(run, _weight(fitting) - _weight(run.messages)):
+        fitting = run.messages
     cut = run.dialogue_cut or fitting != dialogue
     pairs = zip(run.messages, fitting, strict=False)
     unchanged = len(list(takewhile(lambda pair: pair[0] is pair[1], pairs)))
     if unchanged < max(len(fitting), len(run.messages)) or cut != run.dialogue_cut:
         run.messages, run.dialogue_cut = fitting, cut
         context.store.note_messages(run, unchanged)
+
+
+def _weight(dialogue: Sequence[Utterance]) -> int:
+    return weight_of([utterance.text for utterance in dialogue])

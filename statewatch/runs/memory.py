@@ -40,8 +40,8 @@ class MemoryStore:
     async def load_run(self, run_id: str) -> Run | None:
         return None
 
-    async def claim_orphans(self) -> list[tuple[Run, Sequence[str]]]:
-        return []
+    async def claim_orphan(self) -> tuple[Run, Sequence[str]] | None:
+        return None
 
     # There is nowhere to write the rest.
 

@@ -3,6 +3,9 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from itertools import chain
+
+import structlog
 
 from statewatch.core import sqlstates
 from statewatch.core.errors import BadInput
@@ -14,16 +17,20 @@ from statewatch.runs import endings
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun
 
+log = structlog.get_logger()
+
 _PATIENCE_SECONDS = 60
 
 
 async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) -> None:
     run.ending = "abandoned"
-    judgement = Judgement()
+    judgement = Judgement(errors=list(run.errors))
     if run.per_run or run.rehearse:
         run.committed = False
         judgement.errors.append(Unjudged("its sidecar died, which rolled its transaction back"))
         await endings.return_approvals(context, run)
+    elif run.errors:
+        pass  # it could not be loaded whole
     elif _has_hashes(run):
         judgement.errors.append(Unjudged("its sidecar died, and the ledger has it redacted"))
     elif run.is_whole_job:
@@ -31,6 +38,9 @@ async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) ->
             judgement = await _judge_patiently(context, _revived(context, run, policy_texts))
         except BadInput as error:
             judgement.errors.append(Unjudged("its policies cannot be read", detail=str(error)))
+        except Exception as error:  # left open, it would be the next sidecar's trouble too
+            log.exception("an orphaned run could not be judged", run=run.id)
+            judgement.errors.append(Unjudged(f"judging it failed ({type(error).__name__})"))
     endings.conclude(run, judgement)
     context.ended(run)
 
@@ -54,5 +64,5 @@ async def _judge_patiently(context: Context, live: LiveRun) -> Judgement:
 
 
 def _has_hashes(run: Run) -> bool:
-    values = [*run.params.values(), *(value for change in run.changes for value in change.row)]
-    return any(is_redacted(value) for value in values)
+    cells = (value for change in run.changes for value in change.row)
+    return any(map(is_redacted, chain(run.params.values(), cells)))

@@ -54,9 +54,10 @@ class Store(Protocol):
     async def load_run(self, run_id: str) -> Run | None:
         """A run of any sidecar, whole, with its net changes; redacted values stay hashes."""
 
-    async def claim_orphans(self) -> list[tuple[Run, Sequence[str]]]:
-        """Take over the open runs of sidecars whose lease ran out, each with the texts of the
-        policy files that it began with. No two sidecars get the same run."""
+    async def claim_orphan(self) -> tuple[Run, Sequence[str]] | None:
+        """Take over one open run of a sidecar whose lease ran out, with the texts of the policy
+        files that it began with. No two sidecars get the same run. If it could not be loaded
+        whole, its `errors` say why."""
 
     async def claim_approvals(
         self, run: Run, decision: Decision, needs: Sequence[ApprovalNeed]

@@ -2,15 +2,22 @@
 
 import asyncio
 from collections import OrderedDict
+from typing import NamedTuple
 
 from statewatch.core.errors import Conflict, LimitExceeded, NotFound
 from statewatch.core.model import Run
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun, Phase
 from statewatch.runs.opening import DEFAULT_WORKFLOW, RUN_ID, RunRequest, prepare
+from statewatch.runs.sizes import weight_of_run
 
-_RECENT_RUNS = 128
+_RECENT_RUNS, _RECENT_BYTES = 128, 16 << 20
 _RECENT_SIZE = 200  # calls, decisions and changes of a run that is small enough to remember
+
+
+class _Recent(NamedTuple):
+    run: Run
+    bytes: int
 
 
 class Registry:
@@ -21,7 +28,7 @@ class Registry:
         # Ids that are being claimed in the ledger, each with an event for when that is over.
         self._opening: dict[str, asyncio.Event] = {}
         # Runs that have just ended, which the ledger may not have yet.
-        self._recent: OrderedDict[str, Run] = OrderedDict()
+        self._recent: OrderedDict[str, _Recent] = OrderedDict()
         # These two count a run from before its id is claimed, so that no two slip past a limit.
         self.held: set[LiveRun] = set()
         self.trials: set[LiveRun] = set()
@@ -42,7 +49,7 @@ class Registry:
 
     async def ended(self, run_id: str) -> Run:
         """A run that is not live here. Raises NotFound, or Conflict if it is open elsewhere."""
-        run = self._recent.get(run_id)
+        run = self._recent[run_id].run if run_id in self._recent else None
         if run is None and RUN_ID.fullmatch(run_id):
             run = await self._context.store.load_run(run_id)
         if run is None:
@@ -60,7 +67,7 @@ class Registry:
         if live := self._live.get(run_id):
             return live if live.is_open else live.run
         if run_id in self._recent:
-            return self._recent[run_id]
+            return self._recent[run_id].run
         request = RunRequest(workflow or DEFAULT_WORKFLOW, run_id, traceparent=traceparent)
         live = prepare(self._context, request, "implicit", check_workflow=workflow is not None)
         try:
@@ -82,6 +89,7 @@ class Registry:
         if live.outside_tools is not None:
             self.trials.add(live)
         try:
+            context.sizes.open(run)
             if run.is_whole_job:
                 await self._claim_id(run)
         except BaseException:
@@ -94,16 +102,21 @@ class Registry:
 
     def remove(self, live: LiveRun) -> None:
         live.phase = Phase.ENDED
+        self._context.sizes.close(live.run)
         self.held.discard(live)
         self.trials.discard(live)
         self._live.pop(live.run.id, None)
 
     def remember(self, run: Run) -> None:
         size = len(run.calls) + sum(1 + len(decision.changes) for decision in run.decisions)
-        if run.is_whole_job and size <= _RECENT_SIZE:
-            self._recent[run.id] = run
-            if len(self._recent) > _RECENT_RUNS:
-                self._recent.popitem(last=False)
+        if not run.is_whole_job or size > _RECENT_SIZE:
+            return
+        if (weight := weight_of_run(run)) <= _RECENT_BYTES:
+            self._recent[run.id] = _Recent(run, weight)
+        while len(self._recent) > _RECENT_RUNS or (
+            sum(recent.bytes for recent in self._recent.values()) > _RECENT_BYTES
+        ):
+            self._recent.popitem(last=False)
 
     def _take_held_slot(self, live: LiveRun) -> None:
         most = self._context.settings.limits.held_transactions

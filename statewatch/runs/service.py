@@ -122,6 +122,8 @@ class Runs:
                 raise Conflict(f"The param {name} of run {run_id} is already set.")
         live = self._open_run(run_id)
         live.judge.check_params(params)
+        new = {name: value for name, value in params.items() if run.params.get(name) is None}
+        self.context.sizes.add_params(run, new)
         live.last_active = time.monotonic()
         run.params.update(params)
         self.context.store.note_params(run)
@@ -191,13 +193,16 @@ class Runs:
         """
         live = self._open_run(run.id)
         call = self.calls.add(live, tool, arguments, traceparent)
+        lack = self.context.sizes.add_call(run, call)
         try:
             if self.draining:
                 refusal: Refusal | None = Refusal("The sidecar is shutting down.", "transient")
             elif outside and self.registry.trials and not run.is_whole_job:
                 refusal = Refusal("A trial is running, and this call names no rehearsal.")
             else:
-                refusal = await self.calls.judge(live, call, outside=outside, vetoed=vetoed)
+                refusal = await self.calls.judge(
+                    live, call, outside=outside, vetoed=vetoed, lack=lack
+                )
             if refusal:
                 self.calls.refuse(call, refusal)
             else:

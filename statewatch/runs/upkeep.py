@@ -26,8 +26,9 @@ async def end_quiet_runs(runs: Runs) -> None:
 
 async def end_orphans(runs: Runs) -> None:
     with suppress(Unavailable):
-        for run, policy_texts in await runs.context.store.claim_orphans():
-            await end_orphan(runs.context, run, policy_texts)
+        while orphan := await runs.context.store.claim_orphan():
+            await end_orphan(runs.context, *orphan)
+            del orphan  # before the next is loaded
 
 
 async def drain(runs: Runs) -> None:

@@ -107,6 +107,9 @@ class Recorder:
             "select statewatch.append_evidence(%s)", [self.evidence(run, decisions, ended=ended)]
         )
 
+    def claim_orphans(self):
+        return list(iter(self.claim_orphan, None))
+
     def record(self, run, findings=(), blocked=False):
         """A whole run: one call, perhaps a blocked commit, a kept one, and the ending."""
         self.open_run(run)

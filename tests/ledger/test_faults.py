@@ -176,7 +176,7 @@ def test_lost_replies_neither_double_nor_strand_anything(app, start):
     with pytest.raises(Unavailable):
         store.open_run(new_run("doubtful"))
     eventually(lambda: app.sql("select 1 from statewatch.open_runs where sidecar is null"))
-    lose_next_reply(store, of="update statewatch.open_runs as run")
+    lose_next_reply(store, of="with claimed as")
     with pytest.raises(Unavailable):
         store.claim_orphans()
     [(run, _)] = store.claim_orphans()
