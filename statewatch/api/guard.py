@@ -7,6 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from statewatch.api.answers import refusal
+from statewatch.config.servers import RESOURCE_METADATA_PATH
 from statewatch.config.settings import Settings
 
 _LOOPBACK = rb"(?:localhost\.?|127(?:\.\d{1,3}){3}|\[::1\])(?::\d{1,5})?"
@@ -22,6 +23,11 @@ _BAD_TOKEN = (
     "The token is missing or wrong. Send `http_token` as `Authorization: Bearer TOKEN` or as "
     "`Statewatch-Token: TOKEN`."
 )
+
+
+def asks_how_to_log_in(scope: Scope) -> bool:
+    """MCP clients send none of their headers with this request, so it needs no token."""
+    return bool(scope["method"] == "GET" and scope["path"].startswith(RESOURCE_METADATA_PATH))
 
 
 class Guard:
@@ -53,7 +59,7 @@ class Guard:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Check the token and drop it, so that it never reaches a tool server."""
-        admitted, kept = not self._token, []
+        admitted, kept = not self._token or asks_how_to_log_in(scope), []
         for name, value in scope["headers"]:
             if name == b"statewatch-token":
                 admitted |= hmac.compare_digest(value, self._token)

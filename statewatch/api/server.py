@@ -5,7 +5,7 @@ import ssl
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from statewatch.api.guard import Guard
+from statewatch.api.guard import Guard, asks_how_to_log_in
 from statewatch.api.routes import RunApi
 from statewatch.config.settings import Settings
 from statewatch.listening.connection import ClientBounds
@@ -30,5 +30,9 @@ class HttpDoor(HttpServer):
         super().__init__(Guard(self._dispatch, settings), sock, bounds, tls)
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
-        application = self._mcp if scope["path"].startswith("/mcp/") else self._api
+        application = (
+            self._mcp
+            if scope["path"].startswith("/mcp/") or asks_how_to_log_in(scope)
+            else self._api
+        )
         await application(scope, receive, send)

@@ -9,6 +9,9 @@ from statewatch.config.units import Seconds, is_http_url
 
 ErrorClass = Literal["transient", "precondition", "not_found", "invalid_arguments", "other"]
 
+# Where a client asks, before it has logged in, how to log in to a tool server (RFC 9728).
+RESOURCE_METADATA_PATH = "/.well-known/oauth-protected-resource"
+
 # The types of a probed column, and PostgreSQL's own name for each.
 COLUMN_TYPES = {
     "text": "text",

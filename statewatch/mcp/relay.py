@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
+from statewatch.config.servers import RESOURCE_METADATA_PATH
 from statewatch.config.settings import Settings
 from statewatch.mcp.exchange import Exchange
 from statewatch.mcp.messages import (
@@ -13,12 +14,15 @@ from statewatch.mcp.messages import (
     ClientMessage,
     Malformed,
     Reply,
+    encode,
     find_id,
     header_text,
     read_from_client,
     too_large,
 )
+from statewatch.mcp.oauth import ProtectedResource, origin_of
 from statewatch.mcp.peers import ServerFailed
+from statewatch.mcp.remote import RemoteServer
 from statewatch.mcp.responder import Responder, Resumable, Resumptions, Send
 from statewatch.mcp.route import Route
 from statewatch.runs.service import Runs
@@ -32,6 +36,7 @@ class Relay:
         self._runs, self._gate_url = runs, gate_url
         self.settings = settings
         self.routes: dict[str, Route] = {}
+        self._protected: dict[str, ProtectedResource] = {}  # any HTTP server may be, by name
         self._resumptions = Resumptions()
         self._streams: set[asyncio.Future[Any]] = set()  # the GETs that are open
 
@@ -42,6 +47,8 @@ class Relay:
                 route = Route(name, self._runs, self.settings, self._gate_url)
                 await route.upstream.start()
                 self.routes[name] = route
+                if isinstance(route.upstream, RemoteServer):
+                    self._protected[name] = ProtectedResource(name, route.upstream)
         except BaseException:
             await self.close()
             raise
@@ -52,14 +59,19 @@ class Relay:
         await asyncio.gather(*(route.close() for route in self.routes.values()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = _headers(scope)
+        origin = origin_of(scope["scheme"], headers)
+        if scope["path"].startswith(RESOURCE_METADATA_PATH):
+            await Responder(send).answer(await self._resource_metadata(scope["path"], origin))
+            return
         name = scope["path"].removeprefix("/mcp/").removesuffix("/")
+        if origin and name in self._protected:
+            send = _redirecting_challenges(send, self._protected[name], origin)
         try:
             if (route := self.routes.get(name)) is None:
                 known = ", ".join(self.routes) or "none; add one with --mcp NAME=URL"
                 raise Malformed(INVALID_REQUEST, f"no such tool server (known: {known})", None, 404)
-            request = ClientMessage(
-                {}, None, _headers(scope), scope["query_string"].decode("latin-1")
-            )
+            request = ClientMessage({}, None, headers, scope["query_string"].decode("latin-1"))
             if scope["method"] != "POST":
                 await self._without_message(name, scope["method"], request, receive, send)
                 return
@@ -79,6 +91,22 @@ class Relay:
         else:  # here a disconnect is no cancellation
             client = Resumable(send, (name, request.session), self._resumptions)
             await route.relay(route.exchange(request, client))
+
+    async def _resource_metadata(self, path: str, origin: str | None) -> Reply:
+        """At the root, that of the one server which has any. The asker may have no token."""
+        about = path.removeprefix(RESOURCE_METADATA_PATH).removesuffix("/")
+        meant = [one for name, one in self._protected.items() if about in ("", f"/mcp/{name}")]
+        answers = await asyncio.gather(
+            *(one.metadata(origin) for one in meant if origin), return_exceptions=True
+        )
+        found = [answer for answer in answers if isinstance(answer, dict)]
+        if len(found) == 1:
+            headers = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
+            return Reply(encode(found[0]), None, 200, headers)
+        if about and any(isinstance(answer, BaseException) for answer in answers):
+            text = "statewatch: the tool server's OAuth metadata cannot be fetched"
+            return Reply.error(None, INTERNAL_ERROR, text, 502)
+        return Reply.error(None, INVALID_REQUEST, "statewatch: no OAuth metadata is here", 404)
 
     async def _without_message(
         self, name: str, verb: str, request: ClientMessage, receive: Receive, send: Send
@@ -102,6 +130,15 @@ class Relay:
             self._streams.discard(work)
             work.cancel()
             gone.cancel()
+
+
+def _redirecting_challenges(send: Send, resource: ProtectedResource, origin: str) -> Send:
+    async def redirecting(part: MutableMapping[str, Any]) -> None:
+        if part.get("status") in (401, 403):
+            part["headers"] = resource.redirect_challenges(part["headers"], origin)
+        await send(part)
+
+    return redirecting
 
 
 def _headers(scope: Scope) -> dict[str, str]:

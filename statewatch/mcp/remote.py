@@ -44,6 +44,7 @@ class RemoteServer:
         self._name, self._limit = name, limit
         self._url = urlsplit(url)
         self._pool = Pool(self._url)
+        self.path = self._url.path
         self._target = _target(self._url.path, self._url.query)
         self._login: dict[str, str] = {}  # for callers that bring none
         if self._url.username:
@@ -126,6 +127,18 @@ class RemoteServer:
         finally:
             response.release()
         return None
+
+    async def get(self, path: str) -> Reply:
+        """A public document at the server's address. No credentials go with the request."""
+        headers = {"accept": "application/json", "accept-encoding": "identity"}
+        try:
+            response = await self._pool.request("GET", _target(path, ""), headers, None)
+        except OSError:
+            raise self._failed("cannot be reached", reached=False) from None
+        if _is_stream(response):
+            response.release()
+            return Reply(b"", None, 404)
+        return await self._read(response)
 
     async def _resume(self, request: ClientMessage, last_id: bytes) -> Response:
         headers = {**request.headers, "last-event-id": last_id.decode(errors="surrogateescape")}
