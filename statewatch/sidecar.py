@@ -19,6 +19,7 @@ from statewatch.database.application import ApplicationDatabase
 from statewatch.gate.held import HeldBackend
 from statewatch.gate.server import Gate
 from statewatch.gate.services import Services
+from statewatch.health import Health
 from statewatch.ledger.store import LedgerStore
 from statewatch.listening.server import tls_context
 from statewatch.mcp.probes import virtual_tables
@@ -30,6 +31,7 @@ from statewatch.runs.context import Context
 from statewatch.runs.ports import Listener
 from statewatch.runs.service import Runs
 from statewatch.telemetry.endpoint import MetricsEndpoint
+from statewatch.telemetry.health import HealthMetrics
 from statewatch.telemetry.logs import LogListener
 from statewatch.telemetry.metrics import Metrics
 from statewatch.telemetry.traces import trace_listener
@@ -57,7 +59,9 @@ class Sidecar:
         if settings.database:
             self._context.new_hold = lambda: HeldBackend(self._services)
         self._store.on_lease_lost = self._runs.forget_all
-        self._not_ready: str | None = "starting"
+        self._services.watchman.on_doubt = self._reconnect
+        gate = self._services if settings.database else None
+        self._health = Health(self._database, self._store, gate)
 
     async def run(self, main: Callable[[Relay], Awaitable[int]] | None = None) -> int:
         """Serve until SIGTERM or SIGINT, or until `main` returns; then drain."""
@@ -69,7 +73,7 @@ class Sidecar:
             waits = [asyncio.ensure_future(main(relay))] if main else []
             stopping = asyncio.ensure_future(stop.wait())
             await asyncio.wait([*waits, stopping], return_when=asyncio.FIRST_COMPLETED)
-            self._not_ready = "shutting down"
+            self._health.phase = "shutting down"
             log.info("draining", calls=self._runs.active_calls())
             for wait in [*waits, stopping]:
                 wait.cancel()
@@ -99,6 +103,10 @@ class Sidecar:
 
         gate_url = None
         if settings.database:
+            watchman = self._services.watchman
+            stack.push_async_callback(watchman.close)
+            await watchman.beat()
+            self._every(stack, watchman.beat_seconds, watchman.beat)
             gate = Gate(self._services, sockets["pg_listen"])
             await gate.start()
             stack.push_async_callback(gate.close)
@@ -113,8 +121,9 @@ class Sidecar:
         await relay.start()
         self._every(stack, 0.5, lambda: upkeep.end_quiet_runs(runs))
         self._every(stack, 1, lambda: upkeep.end_orphans(runs))
+        self._every(stack, 2, self._store.measure_backlog)
         self._every(stack, 1, self._reload_policies)
-        self._not_ready = None
+        self._health.phase = None
         # Keeps the collector from walking the modules, and a large commit's rows, again and again.
         gc.freeze()
         gc.set_threshold(20_000, 20, 5)
@@ -142,23 +151,21 @@ class Sidecar:
                 "statewatch_policies_stale": lambda: self._stale,
             },
         )
+        metrics.add(HealthMetrics(self._settings.agent, self._health))
         listeners: list[Listener] = [metrics, LogListener()]
         if traces := trace_listener(self._settings, self._redaction):
             listeners.insert(0, traces)  # so that the others see the trace id
             stack.callback(traces.close)
         self._context.listeners = listeners
         endpoint = MetricsEndpoint(
-            metrics, self._readiness, sock, self._settings.limits.login_seconds
+            metrics, self._health.complaint, sock, self._settings.limits.login_seconds
         )
         await endpoint.start()
         stack.push_async_callback(endpoint.close)
 
-    def _readiness(self) -> str | None:
-        if self._not_ready:
-            return self._not_ready
-        if not self._database.reachable:
-            return "the database cannot be reached"
-        return None if self._store.healthy else "the ledger cannot be reached"
+    def _reconnect(self) -> None:
+        self._database.cut()
+        self._store.cut()
 
     async def _gate_url(self, address: Address) -> str:
         options = await self._database.own.options()

@@ -8,14 +8,16 @@ from typing import Any, Self
 
 import psycopg
 
-from statewatch.config.settings import Settings
+from statewatch.config.settings import Limits, Settings
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed, Unavailable
 from statewatch.core.records import Catalog, Change, Row, Table
 from statewatch.database import coverage
 from statewatch.database.catalog import Relation, catalog_of, read_relations
-from statewatch.database.connections import Connection, OwnConnection
+from statewatch.database.connections import Connection
 from statewatch.database.images import Images, changes_from
+from statewatch.database.lines import Patience
+from statewatch.database.own import STATEMENT_SECONDS, OwnConnection
 from statewatch.database.reader import ConnectionReader, Dialect, read_dialect, search_path
 from statewatch.database.unhiding import Unhiding
 from statewatch.policy.reader import Query, Reader
@@ -39,6 +41,23 @@ select (count(*), sum(version::text::bigint))::text from (
 ) as versions (version)
 """
 _HAS_READER = "select to_regproc('statewatch.read_as_reader') is not null"
+# What a new session would find. A role that is read-only by its own default is so on purpose.
+_IS_READ_ONLY = """
+with given as (
+    select setdatabase, setrole, option_value::boolean as is_on
+    from pg_db_role_setting, pg_options_to_table(setconfig)
+    where option_name = 'default_transaction_read_only'
+        and setdatabase in (0, (select oid from pg_database where datname = current_database()))
+        and setrole in (0, (select oid from pg_roles where rolname = session_user))
+)
+select coalesce(
+    (select is_on and setrole = 0 from given order by setrole desc, setdatabase desc limit 1),
+    case when current_setting('default_transaction_read_only')::boolean then (
+        select source in ('configuration file', 'command line') from pg_settings
+        where name = 'default_transaction_read_only'
+    ) else false end
+)
+"""
 # Whether a statement that calls no function by name could still reach one that writes.
 _HIDDEN_CALLS = """
 select exists (
@@ -60,9 +79,11 @@ select exists (
 class ApplicationDatabase:
     """Without `gated` there is no application: `url` is the ledger's, for running policy SQL."""
 
-    def __init__(self, url: str, virtual: Sequence[Table], seconds: float, *, gated: bool) -> None:
-        self.own = OwnConnection(url)
-        self._readers = [OwnConnection(url) for _ in range(_READERS)]
+    def __init__(self, url: str, virtual: Sequence[Table], limits: Limits, *, gated: bool) -> None:
+        seconds = limits.judge_seconds
+        patience = Patience(max(seconds, STATEMENT_SECONDS) + 5, limits.lease_seconds)
+        self.own = OwnConnection(url, patience)
+        self._readers = [OwnConnection(url, patience) for _ in range(_READERS)]
         self._virtual, self._seconds, self._gated = virtual, seconds, gated
         self._relations: dict[int, Relation] = {}
         self._version: str | None = None
@@ -74,11 +95,12 @@ class ApplicationDatabase:
         self._remedies: dict[str, str] = {}  # commands by table, until the catalog changes
         self.reads_may_write = False
         self.reachable = True
+        self.is_read_only = False
 
     @classmethod
     def of(cls, settings: Settings, virtual: Sequence[Table]) -> Self:
         url = (settings.database or settings.ledger).get_secret_value()
-        return cls(url, virtual, settings.limits.judge_seconds, gated=settings.database is not None)
+        return cls(url, virtual, settings.limits, gated=settings.database is not None)
 
     @property
     def version(self) -> str | None:
@@ -113,6 +135,8 @@ class ApplicationDatabase:
     async def poll(self) -> None:
         try:
             await self.load(always=False)
+            async with self.own.use() as connection:
+                (self.is_read_only,) = await _one(connection, _IS_READ_ONLY)
             self.reachable = True
         except Unavailable:
             self.reachable = False
@@ -185,6 +209,19 @@ class ApplicationDatabase:
                     return bool(status == "committed")
             await asyncio.sleep(0.1)
         return None
+
+    async def has_been_up_since(self, moment: float) -> bool:
+        line = self.own.line
+        if line and line.process.known_since < moment:
+            with suppress(Unavailable):
+                async with self.own.use() as connection:
+                    await connection.execute("select")
+                    return connection is line.connection
+        return False
+
+    def cut(self) -> None:
+        for connection in (self.own, *self._readers):
+            connection.cut()
 
     async def close(self) -> None:
         for connection in (self.own, *self._readers):

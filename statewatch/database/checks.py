@@ -3,8 +3,10 @@
 import secrets
 from typing import Any
 
-from statewatch.database.connections import Connection, OwnConnection, connect_async, server_process
+from statewatch.database.connections import Connection, server_process
 from statewatch.database.coverage import EXCLUDED, init_command
+from statewatch.database.lines import brief_connection
+from statewatch.database.own import OwnConnection
 from statewatch.database.powers import SetupProblem, explain_powers, powers_query
 from statewatch.database.schema import LEDGER_ROLE, migrations
 
@@ -18,12 +20,12 @@ _LOST_RIGHTS = "The schema statewatch lacks its grants, as after a restore witho
 
 async def pooler_problems(url: str, what: str) -> list[SetupProblem]:
     """Raises Unavailable. It sets nothing, since a pooler would pass that on to other clients."""
-    async with await connect_async(url, what) as one:
+    async with brief_connection(url, what) as one:
         if await server_process(one) == one.info.backend_pid:
             return []
         # In session mode each connection keeps a process of its own. A pool that hands out its
         # last process gives both the same, and one that goes round gives each several.
-        async with await connect_async(url, what) as other:
+        async with brief_connection(url, what) as other:
             order = (one, other, other, one, one, other)
             pairs = {(turn is one, await server_process(turn)) for turn in order}
     if len(pairs) == len({process for _, process in pairs}) == 2:
@@ -46,10 +48,8 @@ async def database_problems(application: OwnConnection) -> list[SetupProblem]:
 
 async def installation_problems(connection: Connection) -> list[SetupProblem]:
     # Not the login's name, which a pooler may map to another role.
-    [(user, is_standby)] = await _rows(connection, "select session_user, pg_is_in_recovery()")
+    [(user,)] = await _rows(connection, "select session_user")
     init = init_command(user)
-    if is_standby:
-        return [SetupProblem("The database is a standby.", "Give --database the primary.")]
     installed = await _rows(connection, _INSTALLED)
     if not installed:
         unfit = await _rows(connection, *powers_query(user, ["public"]))
@@ -80,7 +80,7 @@ async def ledger_problems(url: str, application: OwnConnection | None) -> list[S
     if pooled := await pooler_problems(url, "the ledger"):
         return pooled
     same = "A change and its record are one transaction: give --ledger the database of --database."
-    async with await connect_async(url, "the ledger") as ledger:
+    async with brief_connection(url, "the ledger") as ledger:
         installed = await _rows(ledger, _INSTALLED)
         if not installed:
             cause = f"There is no ledger in database {ledger.info.dbname}."

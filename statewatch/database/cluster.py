@@ -83,7 +83,7 @@ class Cluster:
         self.programs = find_programs()
         self.port = free_port()
         self.password = secrets.token_hex(16)  # of the superuser, `postgres`
-        self._settings = {"fsync": "off", "unix_socket_directories": "", **(settings or {})}
+        self.settings = {"fsync": "off", "unix_socket_directories": "", **(settings or {})}
         self._server: subprocess.Popen[bytes] | None = None
         # PostgreSQL refuses to run as root.
         self._account = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
@@ -116,7 +116,7 @@ class Cluster:
 
     def start(self) -> None:
         command = [str(self.programs / "postgres"), "-D", "data", "-h", "127.0.0.1"]
-        for name, value in {**self._settings, "port": self.port}.items():
+        for name, value in {**self.settings, "port": self.port}.items():
             command += ["-c", f"{name}={value}"]
         log = self.folder / "server.log"
         with log.open("ab") as output, uninterrupted():

@@ -1,9 +1,6 @@
 """Connecting with psycopg, with errors that name the cause and never the password."""
 
-import asyncio
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 import psycopg
@@ -49,8 +46,8 @@ def connect(url: str, what: str = "the database") -> SyncConnection:
         raise unreachable(error, what) from None
 
 
-async def connect_async(url: str, what: str = "the database") -> Connection:
-    options = connection_options(url, what)
+async def connect_async(url: str, what: str = "the database", **defaults: str) -> Connection:
+    options: dict[str, Any] = defaults | connection_options(url, what)
     try:
         return await psycopg.AsyncConnection.connect(autocommit=True, **options)
     except psycopg.Error as error:
@@ -78,67 +75,3 @@ async def server_process(connection: Connection) -> int:
         raise query_failed(error) from None
     [(pid,)] = await cursor.fetchall()
     return int(pid)
-
-
-class OwnConnection:
-    """One connection, used by one task at a time, that comes back by itself."""
-
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self._connection: Connection | None = None
-        self.lock = asyncio.Lock()
-        self.is_pooled = False  # something between here and PostgreSQL answers the login
-
-    @asynccontextmanager
-    async def use(self) -> AsyncIterator[Connection]:
-        """Raises Unavailable."""
-        async with self.lock:
-            try:
-                if self._connection is None or not await _is_alive(self._connection):
-                    self._connection = await self._connect()
-                yield self._connection
-            except psycopg.Error as error:
-                raise query_failed(error) from None
-
-    async def _connect(self) -> Connection:
-        connection = await connect_async(self.url)
-        try:
-            # The gated role can change its own defaults.
-            await connection.execute(
-                "set role none; set search_path = pg_catalog, pg_temp; set jit = off; "
-                "set statement_timeout = '30s'; set idle_session_timeout = 0; "
-                "set default_transaction_isolation = 'read committed'"
-            )
-            self.is_pooled = await server_process(connection) != connection.info.backend_pid
-        except BaseException:
-            await connection.close()
-            raise
-        return connection
-
-    async def options(self) -> dict[str, str]:
-        """Its settings as libpq resolved them, with the host that it chose.
-
-        A password from the password file is not among them, since that may change.
-        """
-        connection = self._connection
-        if connection is None or connection.closed or not self.lock.locked():
-            async with self.use() as connection:
-                pass
-        info = connection.info
-        given = {o.keyword.decode(): o.val.decode() for o in connection.pgconn.info if o.val}
-        chosen = {"host": info.host, "hostaddr": info.hostaddr, "port": str(info.port)}
-        return given | chosen
-
-    async def close(self) -> None:
-        if self._connection:
-            await self._connection.close()
-
-
-async def _is_alive(connection: Connection) -> bool:
-    """Without a round trip: a server that went away has said so, or closed the socket."""
-    try:
-        for _ in range(2):
-            connection.pgconn.consume_input()
-    except psycopg.OperationalError:
-        await connection.close()
-    return not connection.closed

@@ -21,6 +21,8 @@ PUBLIC_FUNCTIONS = (
     "take_locks",
     "look_again",
     "end_turn",
+    "pulse",
+    "keep_watch",
     "read_unhidden",
     "rules_access",
     "watched_schemas",
@@ -41,7 +43,7 @@ call statewatch.withhold({});
 grant usage on schema statewatch to public;
 do $$ begin
     execute (
-        select format('grant execute on function %s to public', string_agg(f::text, ', '))
+        select format('grant execute on routine %s to public', string_agg(f::text, ', '))
         from pg_proc, cast(oid as regprocedure) as f
         where pronamespace = 'statewatch'::regnamespace and proname = any ({})
     );

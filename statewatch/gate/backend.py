@@ -123,10 +123,19 @@ class Backend(asyncio.Protocol):
         self.instead_of_cancel: bytes | None = None  # the error for a cancel that the gate sent
         self.pending: deque[Request] = deque()  # sent, and not yet answered
         self.flushes = 0  # how often it has been written to: if that stands still, so does it
+        self._ends_with_flush = False  # what it was last sent does, so every reply is due
         self._out: list[bytes] = []  # to be sent with the next flush
         self._partial: list[bytes] = []  # of a reply that is not whole yet
         self._missing = 0  # bytes still due for `_partial`, or for a row that is streaming through
         self._drained: asyncio.Future[None] | None = None
+
+    @property
+    def owes_an_answer(self) -> bool:
+        """Whether the next move is the server's: to reply, or to read what it is being sent."""
+        if not (self.pending and self.transport.is_reading()):
+            return False
+        is_due = self._ends_with_flush or any(request.until_ready for request in self.pending)
+        return self.congested or (is_due and not self.copying)
 
     def send(self, message: bytes, request: Request | None = None) -> None:
         self._out.append(message)
@@ -144,6 +153,7 @@ class Backend(asyncio.Protocol):
         if self._out and not self.closed:
             self.transport.write(b"".join(self._out))
             self.flushes += 1
+            self._ends_with_flush = self._out[-1] == wire.FLUSH_MESSAGE
         self._out.clear()
 
     def precede(self, step: Step | RawStep, undo: Callable[[], None] | None = None) -> None:

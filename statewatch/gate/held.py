@@ -112,6 +112,9 @@ class HeldBackend:
                 yield Committer(self._services, transaction)
             except (ConnectionError, Interrupted):
                 raise self._gone() from None
+            except QueryFailed as failure:
+                self._services.failures.failed(failure.sqlstate)
+                raise
             finally:  # the guard is off, so no client may have the backend again
                 await self.close()
 

@@ -44,16 +44,19 @@ class Committer:
             went_through = await self._transaction.commit(entries, provided)
         except CommitLost as lost:
             self.lost = lost
+            self._services.failures.lost()
             return await self._fate_of(lost, evidence) if evidence else Fate.UNKNOWN
+        if went_through and evidence:
+            self._services.failures.succeeded()
         return Fate.COMMITTED if went_through else Fate.LOOK_AGAIN
 
     async def _fate_of(self, lost: CommitLost, evidence: Evidence) -> Fate:
         committed = await self._services.database.transaction_committed(lost.xid)
         if committed is None:
             return Fate.UNKNOWN
-        return Fate.COMMITTED if committed and await self._is_entered(evidence) else Fate.FAILED
+        return await self._fate_by_ledger(evidence) if committed else Fate.FAILED
 
-    async def _is_entered(self, evidence: Evidence) -> bool:
+    async def _fate_by_ledger(self, evidence: Evidence) -> Fate:
         """After a crash PostgreSQL may give a transaction's id to another. The evidence cannot
         lie, and is worth a wait, since the same crash has cut the ledger's connections."""
         deadline = time.monotonic() + _LEDGER_PATIENCE_SECONDS
@@ -61,9 +64,10 @@ class Committer:
             with suppress(Unavailable):
                 stored = await self._services.runs.context.store.load_run(evidence.run_id)
                 decisions = stored.decisions if stored else ()
-                return any(each.id == evidence.decision_id and each.committed for each in decisions)
+                entered = {each.id for each in decisions if each.committed}
+                return Fate.COMMITTED if evidence.decision_id in entered else Fate.FAILED
             await asyncio.sleep(0.1)
-        return True
+        return Fate.UNKNOWN
 
 
 class Proposal:

@@ -83,7 +83,7 @@ class Gate:
         if asked and asked not in (database.encode(), parameters.get(b"user")):
             text = f'this gate leads to the database "{database}", and to no other'
             raise LoginFailed(text, sqlstates.INVALID_CATALOG_NAME)
-        backend, greeting = await upstream.connect(parameters)
+        backend, greeting = await self._services.connect(parameters)
         # The real process id, since notifications and pg_backend_pid() show it too.
         key = backend.pid.to_bytes(4) + secrets.token_bytes(32 if startup.minor_version >= 2 else 4)
         welcome = [wire.message(b"R", bytes(4)), greeting, wire.message(b"K", key)]

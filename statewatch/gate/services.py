@@ -9,8 +9,10 @@ from statewatch.core.errors import Unavailable
 from statewatch.database.application import ApplicationDatabase
 from statewatch.gate.backend import Backend
 from statewatch.gate.effects import Routines
+from statewatch.gate.failures import CommitFailures
 from statewatch.gate.judged import CommitSteps, GatedTransaction
 from statewatch.gate.upstream import LoginFailed, Upstream
+from statewatch.gate.watchman import Watchman
 from statewatch.runs.service import Runs
 
 
@@ -23,6 +25,8 @@ class Services:
         self.disappointing_policies: str | None = None
         self.routines = Routines(database)
         self._errands: set[asyncio.Task[None]] = set()
+        self.watchman = Watchman(database.own.url, self.settings.limits.lease_seconds)
+        self.failures = CommitFailures()
         self._secret = secret
         self._upstream: Upstream | None = None
 
@@ -37,7 +41,18 @@ class Services:
         return self._upstream
 
     async def connect(self, parameters: Mapping[bytes, bytes]) -> tuple[Backend, bytes]:
-        return await (await self.upstream()).connect(parameters)
+        """A backend that is under the watchman's eye, and its greeting. Raises LoginFailed."""
+        backend, greeting = await (await self.upstream()).connect(parameters)
+        try:
+            if backend.parameters.get("in_hot_standby") == "on":
+                raise Unavailable("The database is a standby.")
+            await self.watchman.admit(backend)
+        except BaseException as error:
+            backend.close()
+            if isinstance(error, Unavailable):
+                raise LoginFailed(str(error), sqlstates.CANNOT_CONNECT_NOW) from None
+            raise
+        return backend, greeting
 
     def soon(self, errand: Coroutine[Any, Any, None]) -> None:
         """For what no client waits for."""

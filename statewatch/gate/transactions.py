@@ -212,6 +212,7 @@ class Transactions:
             self._tell(failure.sqlstate, f"nothing was saved: {failure}")
         except QueryFailed as failure:
             state = failure.sqlstate
+            self._services.failures.failed(state)
             structlog.get_logger().warning("commit failed in the gate", sqlstate=state)
             cause = _CAUSES.get(state, f"SQLSTATE {state} stopped the commit before it was judged")
             self._client.retract(refused=True)

@@ -5,14 +5,14 @@ import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
 
-from scramp import ScramClient, ScramException
-
 from statewatch.core import sqlstates
 from statewatch.gate import libpq, wire
 from statewatch.gate.backend import Backend
 from statewatch.gate.handshake import Handshake, channel_binding
+from statewatch.gate.scram import ScramLogin
 from statewatch.gate.steps import cells
 
+_LONGEST_LOGIN_SECONDS = 130  # as psycopg has it, where the URL asks for no limit
 _OK, _CLEARTEXT, _MD5, _SASL = 0, 3, 5, 10
 # Whether to ask for TLS, for each attempt of each `sslmode`.
 _ATTEMPTS = {"disable": [False], "allow": [False, True], "prefer": [True, False]}
@@ -68,7 +68,8 @@ class Upstream:
     async def _attempt(self, parameters: Mapping[bytes, bytes], tls: bool) -> tuple[Backend, bytes]:
         server = None
         try:
-            async with asyncio.timeout(int(self.options.get("connect_timeout") or 0) or None):
+            given = int(self.options.get("connect_timeout") or 0)
+            async with asyncio.timeout(given if given > 0 else _LONGEST_LOGIN_SECONDS):
                 server = await self._dial(tls)
                 server.write(wire.startup_packet(wire.VERSION_3, self._startup(parameters)))
                 await self._authenticate(server)
@@ -76,7 +77,7 @@ class Upstream:
         except BaseException as error:
             if server:
                 server.transport.abort()
-            if isinstance(error, OSError | wire.ProtocolError | ScramException):
+            if isinstance(error, OSError | wire.ProtocolError):
                 raise LoginFailed(str(error) or "it did not answer in time") from None
             raise
 
@@ -151,16 +152,14 @@ class Upstream:
         bound = tls is not None and "SCRAM-SHA-256-PLUS" in offered and wish != "disable"
         if wish == "require" and not bound:
             raise LoginFailed("channel_binding is required, but it is not offered")
-        binding = channel_binding(tls.getpeercert(binary_form=True)) if bound else None
-        mechanism = "SCRAM-SHA-256-PLUS" if bound else "SCRAM-SHA-256"
-        client = ScramClient([mechanism], "statewatch", password, channel_binding=binding)
-        first = client.get_client_first().encode()
+        binding = channel_binding(tls.getpeercert(binary_form=True))[1] if bound else None
+        login = ScramLogin(password, binding)
+        opening = login.opening()
         server.write(
-            wire.message(b"p", mechanism.encode() + b"\0" + len(first).to_bytes(4) + first)
+            wire.message(b"p", login.mechanism + b"\0" + len(opening).to_bytes(4) + opening)
         )
-        client.set_server_first((await _authentication_request(server))[1].decode())
-        server.write(wire.message(b"p", client.get_client_final().encode()))
-        client.set_server_final((await _authentication_request(server))[1].decode())
+        server.write(wire.message(b"p", login.answer((await _authentication_request(server))[1])))
+        login.check((await _authentication_request(server))[1])
 
     async def _greeting(
         self, server: Handshake, asked: Mapping[bytes, bytes], tls: bool

@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 import secrets
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
@@ -28,6 +29,7 @@ _GIVE_UP = """
 """
 _REVOKE = "update statewatch.sidecars set revoked = true where id = %s"
 _RELEASE = "update statewatch.open_runs set sidecar = null where id = %s and started_at = %s"
+_OPEN = "select id, started_at from statewatch.open_runs where sidecar = %s and not ended"
 _ORPHANED = """
     not ended
     and not exists (select from statewatch.sidecars where id = run.sidecar and not revoked)
@@ -65,6 +67,8 @@ class Lease:
         self.id = ""
         self.gate_secret = secrets.token_bytes(32)
         self.failing = False
+        self.losses = 0
+        self._lasts_until = 0.0  # by `time.monotonic`
         self._link, self._agent, self._seconds, self._on_change = link, agent, seconds, on_change
         self._beat = min(seconds / 3, _LONGEST_BEAT_SECONDS)
         self._forfeited = False
@@ -72,6 +76,10 @@ class Lease:
         self._claiming: ClaimedRun | None = None  # kept, in case the reply to a claim is lost
         self._steady_from = 0.0
         self._renewing, self._wake = asyncio.Lock(), asyncio.Event()
+
+    @property
+    def is_current(self) -> bool:
+        return time.monotonic() < self._lasts_until
 
     async def renew(self) -> None:
         """Extend the lease, or take a new one if there is none."""
@@ -124,6 +132,14 @@ class Lease:
         if answer != "opened":
             raise Unavailable("This sidecar has lost its lease on the ledger. Try again.")
 
+    async def strays(self, is_known: Callable[[str], bool]) -> list[tuple[str, datetime]]:
+        """The runs that the ledger has as open under this lease, and that nobody here knows."""
+        return [run for run in await self._link.rows(_OPEN, [self.id]) if not is_known(run[0])]
+
+    async def release(self, runs: Iterable[tuple[str, datetime]]) -> None:
+        for run in runs:
+            await self._link.rows(_RELEASE, run)
+
     async def has_orphans(self) -> bool:
         if self.failing or asyncio.get_running_loop().time() < self._steady_from:
             return False
@@ -161,13 +177,17 @@ class Lease:
     async def _extend(self, lease_id: str) -> bool:
         key = hashlib.sha256(self.gate_secret).digest()
         query = "select statewatch.renew_lease(%s, %s, %s)"
-        return bool(await self._link.value(query, [lease_id, self._seconds, key]))
+        until = time.monotonic() + self._seconds
+        extended = bool(await self._link.value(query, [lease_id, self._seconds, key]))
+        self._lasts_until = until if extended else 0.0
+        return extended
 
     async def _take_new(self) -> None:
         lost, new_id = bool(self.id), secrets.token_hex(8)
         await self._link.rows(_REGISTER, [new_id, label(self._agent), self._seconds])
         self.id = new_id
         if lost:
+            self.losses += 1
             log.error("the lease was lost, and with it the runs that were open")
         # The runs are dropped before the gate key is back, so that none of them can commit.
         self._on_change(lost)

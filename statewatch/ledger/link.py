@@ -1,16 +1,14 @@
 """A sidecar's connection to the ledger, which comes back by itself."""
 
 import asyncio
-import os
-import socket
+import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import psycopg
 
 from statewatch.core.errors import StatewatchError, Unavailable
-from statewatch.database.connections import connect_async
+from statewatch.database.lines import Patience, PrimaryLine
 
 # The races here are settled by row locks, whatever the database's defaults are. Every statement
 # has an index to use, and must keep to it in plans that were made while the tables were small.
@@ -23,25 +21,18 @@ _Params = Sequence[Any] | Mapping[str, Any] | None
 
 
 class LedgerLink:
-    def __init__(self, url: str, seconds: float) -> None:
+    def __init__(self, url: str, patience: Patience) -> None:
         self.connects = 0
-        self._url = url
-        self._seconds = seconds  # for one statement
-        self._connection: psycopg.AsyncConnection[Any] | None = None
+        self._url, self._patience = url, patience
+        self._line: PrimaryLine | None = None
         self._turn = asyncio.Lock()
         self._refusal, self._refuse_until = "", 0.0
 
-    async def connect(self) -> psycopg.AsyncConnection[Any]:
+    async def connect(self) -> PrimaryLine:
         """Raises BadInput or Unavailable."""
-        connection: psycopg.AsyncConnection[Any] = await connect_async(self._url, what="the ledger")
-        try:
-            await self._execute(connection, _SETTINGS, None)
-        except BaseException:
-            await connection.close()
-            raise
-        self._connection = connection
+        self._line = await PrimaryLine.open(self._url, "the ledger", _SETTINGS, self._patience)
         self.connects += 1
-        return connection
+        return self._line
 
     async def rows(self, query: str, params: _Params = None, *, once: bool = False) -> list[Any]:
         """Run one statement, or raise Unavailable.
@@ -49,30 +40,35 @@ class LedgerLink:
         Unless `once`, it is sent again if the connection turns out to be dead.
         """
         async with self._turn:
-            if self._connection and not self._connection.closed:
-                began = asyncio.get_running_loop().time()
+            if (line := self._line) and await line.is_alive():
+                began = time.monotonic()
                 try:
-                    return await self._execute(self._connection, query, params)
+                    return await _execute(line, query, params)
                 except Unavailable as error:
-                    if asyncio.get_running_loop().time() - began >= self._seconds:
+                    if time.monotonic() - began >= self._patience.answer_seconds:
                         self._refuse(error)
-                    elif once or not self._connection.closed:
+                    elif once or not line.connection.closed:
                         raise
-            return await self._execute(await self._reconnect(), query, params)
+            return await _execute(await self._reconnect(), query, params)
 
     async def value(self, query: str, params: _Params = None) -> Any:
         return (await self.rows(query, params))[0][0]
 
+    def cut(self) -> None:
+        """Its next statement connects anew."""
+        if self._line:
+            self._line.cut()
+
     async def close(self) -> None:
         self._refusal, self._refuse_until = "The sidecar is shutting down.", float("inf")
-        if self._connection and self._turn.locked():
-            _cut(self._connection)
+        if self._turn.locked():
+            self.cut()
         async with self._turn:
-            if self._connection:
-                await self._connection.close()
+            if self._line:
+                await self._line.connection.close()
 
-    async def _reconnect(self) -> psycopg.AsyncConnection[Any]:
-        if asyncio.get_running_loop().time() >= self._refuse_until:
+    async def _reconnect(self) -> PrimaryLine:
+        if time.monotonic() >= self._refuse_until:
             try:
                 return await self.connect()
             except StatewatchError as error:
@@ -81,24 +77,15 @@ class LedgerLink:
 
     def _refuse(self, error: Exception) -> None:
         self._refusal = str(error)
-        self._refuse_until = asyncio.get_running_loop().time() + _PAUSE_SECONDS
+        self._refuse_until = max(self._refuse_until, time.monotonic() + _PAUSE_SECONDS)
 
-    async def _execute(
-        self, connection: psycopg.AsyncConnection[Any], query: str, params: _Params
-    ) -> list[Any]:
-        deadline = asyncio.get_running_loop().call_later(self._seconds, _cut, connection)
-        try:
-            cursor = await connection.execute(query, params)
+
+async def _execute(line: PrimaryLine, query: str, params: _Params) -> list[Any]:
+    try:
+        with line.deadline():
+            cursor = await line.connection.execute(query, params)
             return await cursor.fetchall() if cursor.description else []
-        except psycopg.Error as error:
-            # Not the whole text: its detail and context can quote an entry.
-            reason = error.diag.message_primary or str(error).partition("\n")[0]
-            raise Unavailable(f"The ledger is not available: {reason}") from error
-        finally:
-            deadline.cancel()
-
-
-def _cut(connection: psycopg.AsyncConnection[Any]) -> None:
-    """Fail the statement in flight. Cancelling it would wait for a server that may be gone."""
-    with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as end:
-        end.shutdown(socket.SHUT_RDWR)
+    except psycopg.Error as error:
+        # Not the whole text: its detail and context can quote an entry.
+        reason = error.diag.message_primary or str(error).partition("\n")[0]
+        raise Unavailable(f"The ledger is not available: {reason}") from error

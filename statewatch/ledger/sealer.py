@@ -41,6 +41,10 @@ _TIP = """
         exists (select from latest where now() - at between '0' and %(every)s * interval '1 second')
     from statewatch.chain
 """
+UNSEALED_SECONDS = """
+    select coalesce(date_part('epoch', now() - min(written_at)), 0)
+    from (select written_at from statewatch.inbox order by xid limit 100) as oldest
+"""
 _TRIAL = """
     set transaction isolation level read committed, read write;
     set local statement_timeout = '10s';
@@ -71,6 +75,7 @@ class Sealer:
         note_checkpoint: Callable[[Document], None],
     ) -> None:
         self.pending_approvals = 0
+        self.failing = False
         self._link, self._agent, self._key, self._note = link, label(agent), key, note_checkpoint
         self._witnessed = Checkpoint(0, GENESIS)
         self._checkpoint_at = self._sweep_at = 0.0
@@ -82,15 +87,14 @@ class Sealer:
             pass
 
     async def keep_sealing(self) -> None:
-        failing = False
         while True:
             try:
                 await self.tick()
-                failing = False
+                self.failing = False
             except Unavailable as error:
-                if not failing:
+                if not self.failing:
                     log.warning("the ledger cannot be sealed", reason=str(error))
-                failing = True
+                self.failing = True
             await asyncio.sleep(_TICK_SECONDS)
 
     async def tick(self) -> None:

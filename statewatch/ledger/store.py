@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from statewatch.core import jsontext
 from statewatch.core.errors import Unavailable
 from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run
 from statewatch.core.redaction import Redaction
+from statewatch.database.lines import Patience
 from statewatch.ledger import approvals
 from statewatch.ledger.checkpoints import load_private_key
 from statewatch.ledger.encoding import Encoder
@@ -23,7 +25,7 @@ from statewatch.ledger.link import LedgerLink
 from statewatch.ledger.loading import Loader
 from statewatch.ledger.outbox import Outbox
 from statewatch.ledger.reading import INSTALLED, explain
-from statewatch.ledger.sealer import Sealer
+from statewatch.ledger.sealer import UNSEALED_SECONDS, Sealer
 from statewatch.ledger.webhook import Webhook
 
 if TYPE_CHECKING:
@@ -37,6 +39,11 @@ _TAKE_UTF8 = ("UTF8", "SQL_ASCII")  # the server encodings that store any text
 _CLAIM_APPROVALS = f"""
     select fingerprint, {approvals.FIELDS}
     from statewatch.claim_approvals(%s, %s, %s, %s::json, %s, %s)
+"""
+_COMMITS = """
+    select count(*) from statewatch.entries
+    where run = %s and kind = 'decision'
+        and (split_part(body, ',"data":', 1) || '}')::json ->> 'committed' = 'true'
 """
 _RETURN_APPROVALS = """
     select statewatch.return_approvals(array(
@@ -56,10 +63,13 @@ class LedgerStore:
         self.on_lease_lost: Callable[[], None] | None = None
         self._settings, self._redaction = settings, redaction
         url, agent, hook = settings.ledger, settings.agent, settings.approvals.webhook
-        self._writer = LedgerLink(url.get_secret_value(), _WRITE_SECONDS)
-        self._reader = LedgerLink(url.get_secret_value(), _SEAL_SECONDS)
+        lease_seconds = settings.limits.lease_seconds
+        self._writer = LedgerLink(url.get_secret_value(), Patience(_WRITE_SECONDS, lease_seconds))
+        self._reader = LedgerLink(url.get_secret_value(), Patience(_SEAL_SECONDS, lease_seconds))
+        self._connects_seen = 1  # of the writer, when it last looked for lost endings
+        self.unsealed_seconds = 0.0  # how long the oldest entry has been waiting
         self._encoder = Encoder(agent, redaction)
-        self._lease = Lease(self._writer, agent, settings.limits.lease_seconds, self._new_lease)
+        self._lease = Lease(self._writer, agent, lease_seconds, self._new_lease)
         self._outbox = Outbox(self._writer, self._encoder, self._lease)
         self._loader = Loader(self._reader, settings.limits.run_bytes)
         self._sealer = Sealer(
@@ -83,6 +93,28 @@ class LedgerStore:
     def healthy(self) -> bool:
         running = bool(self._tasks) and not any(task.done() for task in self._tasks)
         return running and not (self._lease.failing or self._outbox.failing)
+
+    @property
+    def holds_lease(self) -> bool:
+        return self._lease.is_current
+
+    @property
+    def leases_lost(self) -> int:
+        return self._lease.losses
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether sealing fails, or has left an entry waiting for longer than the lease."""
+        return self._sealer.failing or self.unsealed_seconds > self._settings.limits.lease_seconds
+
+    async def measure_backlog(self) -> None:
+        """Not on the sealer's connection, which may be what is stuck."""
+        with suppress(Unavailable):
+            self.unsealed_seconds = await self._writer.value(UNSEALED_SECONDS)
+
+    def cut(self) -> None:
+        self._writer.cut()
+        self._reader.cut()
 
     async def start(self) -> None:
         try:
@@ -146,6 +178,19 @@ class LedgerStore:
         await self.flush()
         await self._sealer.catch_up()
         return await self._loader.run(label(run_id))
+
+    async def count_commits(self, run_id: str) -> int:
+        await self._sealer.catch_up()
+        return int(await self._reader.value(_COMMITS, [label(run_id)]))
+
+    async def release_strays(self, is_known: Callable[[str], bool]) -> bool:
+        if (connects := self._writer.connects) == self._connects_seen:
+            return False
+        if strays := await self._lease.strays(is_known):
+            await self.flush()  # the ending of a run that has just ended
+            await self._lease.release(strays)
+        self._connects_seen = connects
+        return True
 
     async def claim_orphan(self) -> tuple[Run, Sequence[str]] | None:
         async with self._claiming:

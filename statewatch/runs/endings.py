@@ -10,6 +10,7 @@ from statewatch.runs import rulings
 from statewatch.runs.commits import COMMIT_UNKNOWN
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun
+from statewatch.runs.losses import ALL_COMMITS_LOST, lost_commits
 from statewatch.runs.ports import Evidence, Fate, HeldCommit, HeldTransaction
 
 _COMMIT_FAILED = Unjudged("its commit failed with the connection")
@@ -29,7 +30,10 @@ async def judge_whole(context: Context, live: LiveRun) -> Judgement:
     if not live.run.is_whole_job:
         return Judgement(errors=list(live.errors))
     if live.hold is None:
-        return await _judge(context, live, context.database.reader)
+        judgement = await _judge(context, live, context.database.reader)
+        if loss := await lost_commits(context, live):
+            return Judgement(errors=[*judgement.errors, loss])
+        return judgement
     try:
         async with live.hold.reading() as reader:
             return await _judge(context, live, reader)
@@ -50,6 +54,7 @@ async def end(context: Context, live: LiveRun) -> None:
             await return_approvals(context, live.run)
     else:
         conclude(live.run, await judge_whole(context, live))
+        live.run.committed &= ALL_COMMITS_LOST not in live.run.errors
     context.ended(live.run, recorded=recorded)
 
 

@@ -46,7 +46,8 @@ class LiveRun:
         self.in_flight: list[Call] = []
         # Calls whose effects a probe has yet to read.
         self.probing: set[Call] = set()
-        self.last_active = time.monotonic()
+        self.began = self.last_active = time.monotonic()
+        self.is_orphan = False  # it was taken over from a sidecar that died
         # How many changes it has kept, before netting.
         self.kept_changes = 0
         # What bears on its verdict, and is in no decision that it has kept.

@@ -1,6 +1,6 @@
 """The engine's ports for runs that are only played: nothing is recorded, and nothing commits."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -40,6 +40,12 @@ class MemoryStore:
     async def load_run(self, run_id: str) -> Run | None:
         return None
 
+    async def count_commits(self, run_id: str) -> int:
+        return 0
+
+    async def release_strays(self, is_known: Callable[[str], bool]) -> bool:
+        return False
+
     async def claim_orphan(self) -> tuple[Run, Sequence[str]] | None:
         return None
 
@@ -76,6 +82,9 @@ class FixedDatabase:
     reader: Reader
 
     async def refresh(self) -> None: ...
+
+    async def has_been_up_since(self, moment: float) -> bool:
+        return True
 
 
 @dataclass

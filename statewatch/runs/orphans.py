@@ -49,7 +49,9 @@ def _revived(context: Context, run: Run, policy_texts: Sequence[str]) -> LiveRun
     policies = parse_policies(policy_texts)
     if run.request is not None and all(policy.name != "request" for policy in policies.policies):
         policies = policies.with_request(run.request)
-    return context.bring_to_life(run, policies)
+    live = context.bring_to_life(run, policies)
+    live.is_orphan = True
+    return live
 
 
 async def _judge_patiently(context: Context, live: LiveRun) -> Judgement:

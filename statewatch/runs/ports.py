@@ -54,6 +54,15 @@ class Store(Protocol):
     async def load_run(self, run_id: str) -> Run | None:
         """A run of any sidecar, whole, with its net changes; redacted values stay hashes."""
 
+    async def count_commits(self, run_id: str) -> int:
+        """How many of the run's commits it has entries for. Raises Unavailable."""
+
+    async def release_strays(self, is_known: Callable[[str], bool]) -> bool:
+        """Make orphans of this sidecar's open runs that it does not know: their endings were lost.
+
+        It looks once after each reconnection, and says whether it did. Raises Unavailable.
+        """
+
     async def claim_orphan(self) -> tuple[Run, Sequence[str]] | None:
         """Take over one open run of a sidecar whose lease ran out, with the texts of the policy
         files that it began with. No two sidecars get the same run. If it could not be loaded
@@ -184,3 +193,6 @@ class Database(Protocol):
 
     async def refresh(self) -> None:
         """Catch up with migrations, cheaply when there were none."""
+
+    async def has_been_up_since(self, moment: float) -> bool:
+        """Whether a connection from before that `time.monotonic` still answers."""

@@ -47,6 +47,13 @@ class Registry:
     def get(self, run_id: str) -> LiveRun | None:
         return self._live.get(run_id)
 
+    def knows(self, run_id: str) -> bool:
+        return run_id in self._live or run_id in self._opening
+
+    def forget_ended(self) -> None:
+        """For when the database may have lost what they committed: the ledger knows best."""
+        self._recent.clear()
+
     async def ended(self, run_id: str) -> Run:
         """A run that is not live here. Raises NotFound, or Conflict if it is open elsewhere."""
         run = self._recent[run_id].run if run_id in self._recent else None

@@ -26,6 +26,8 @@ async def end_quiet_runs(runs: Runs) -> None:
 
 async def end_orphans(runs: Runs) -> None:
     with suppress(Unavailable):
+        if await runs.context.store.release_strays(runs.registry.knows):
+            runs.registry.forget_ended()
         while orphan := await runs.context.store.claim_orphan():
             await end_orphan(runs.context, *orphan)
             del orphan  # before the next is loaded
@@ -42,4 +44,5 @@ async def drain(runs: Runs) -> None:
         quiet = live.run.origin == "implicit" and not live.unfinished
         runs.end(live, "idle" if quiet else "abandoned")
     endings = [live.conclusion for live in runs.registry.all() if live.conclusion]
-    await asyncio.gather(*endings, return_exceptions=True)
+    if endings:  # what an outage keeps from ending in time, the next sidecar ends from the ledger
+        await asyncio.wait(endings, timeout=runs.context.settings.limits.judge_seconds + 5)

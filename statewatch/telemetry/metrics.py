@@ -12,6 +12,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 
 from statewatch.config.settings import Settings
 from statewatch.core.model import (
@@ -115,6 +116,9 @@ class Metrics(Listener):
             self._declare(workflow)
         self._blocks.start([EVERY_POLICY], [NO_RULE], _BLOCKS[:2])
         self._warnings.start(list(settings.mcp), get_args(WarningKind))
+
+    def add(self, collector: Collector) -> None:
+        self._registry.register(collector)
 
     def render(self, accept: str = "") -> tuple[bytes, str]:
         """The exposition and its content type. Only OpenMetrics carries exemplars."""

@@ -25,6 +25,7 @@ require:
 def sleeping(app):
     with psycopg.connect(app.superuser_url) as admin:
         query = "select from pg_stat_activity where wait_event = 'PgSleep' and datname = %s"
+        query += " and application_name <> 'statewatch watchman'"
         return admin.execute(query, [app.name]).rowcount
 
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import datetime
+import hashlib
+import hmac
 import socket
+from base64 import b64encode
 
 import asyncpg
 import psycopg
@@ -233,3 +236,21 @@ def test_keepalive_options_reach_the_socket(cluster):
         return found
 
     assert asyncio.run(log_in()) == [7, 8, 9, 5000]
+
+
+@pytest.mark.parametrize(
+    ("password", "prepared"),
+    [("plain", "plain"), ("a\u00a0\u2168\u00ad", "a IX"), ("\u2168\x07", "\u2168\x07")],
+)
+def test_a_scram_verifier_with_few_iterations_is_accepted_as_by_libpq(cluster, password, prepared):
+    salted = hashlib.pbkdf2_hmac("sha256", prepared.encode(), b"salt", 1)
+    client, server = (hmac.digest(salted, key, "sha256") for key in (b"Client Key", b"Server Key"))
+    salt, *keys = (
+        b64encode(b).decode() for b in (b"salt", hashlib.sha256(client).digest(), server)
+    )
+    with psycopg.connect(cluster.url(), autocommit=True) as admin:
+        admin.execute("drop role if exists hasty")
+        admin.execute(f"create role hasty login password 'SCRAM-SHA-256$1:{salt}${':'.join(keys)}'")
+    options = conninfo_to_dict(cluster.url(user="hasty")) | {"password": password}
+    assert by_libpq(options) and by_the_gate(options)
+    assert not by_the_gate(options | {"password": "wrong"})

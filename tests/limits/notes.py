@@ -63,3 +63,23 @@ def start_call(sidecar, run):
 
 def finish_call(sidecar, run, call):
     return sidecar.post(f"/v1/runs/{run}/calls/{call['id']}/finish", is_error=False)
+
+
+def admin(app, statement):
+    with psycopg.connect(app.superuser_url, autocommit=True) as connection:
+        connection.execute(statement)
+
+
+def readiness(sidecar):
+    return sidecar.http.get(f"{sidecar.metrics_url}/readyz").text.strip()
+
+
+def is_ready(sidecar):
+    return sidecar.http.get(f"{sidecar.metrics_url}/readyz").status_code == 200
+
+
+def open_again(sidecar, workflow="support"):
+    def attempt():
+        return sidecar.http.post("/v1/runs", json={"workflow": workflow}).json().get("id")
+
+    return eventually(attempt)

@@ -15,7 +15,10 @@ from tests.limits.notes import (
     SCHEMA,
     SLOW,
     WHOLE,
+    admin,
     ended,
+    is_ready,
+    open_again,
     refused,
     saved,
     start_call,
@@ -57,11 +60,6 @@ def other(app, serve_capped):
     return serve_capped(app, EACH, WHOLE, ledger=ledger, limits={"lease_seconds": 3})
 
 
-def admin(app, statement):
-    with psycopg.connect(app.superuser_url, autocommit=True) as connection:
-        connection.execute(statement)
-
-
 @contextmanager
 def locked_out(app, role):
     admin(app, f"alter role {role} nologin")
@@ -70,17 +68,6 @@ def locked_out(app, role):
         yield
     finally:
         admin(app, f"alter role {role} login")
-
-
-def is_ready(sidecar):
-    return sidecar.http.get(f"{sidecar.metrics_url}/readyz").status_code == 200
-
-
-def open_again(sidecar, workflow="support"):
-    def attempt():
-        return sidecar.http.post("/v1/runs", json={"workflow": workflow}).json().get("id")
-
-    return eventually(attempt)
 
 
 def entered(app, run):
