@@ -13,7 +13,7 @@ from statewatch.database.application import ApplicationDatabase
 from statewatch.database.connections import connect, query_failed
 from statewatch.database.survey import Survey, survey
 from statewatch.gate.upstream import LoginFailed, Upstream
-from statewatch.ledger.sealer import sealing_problems
+from statewatch.ledger.examining import examine
 from statewatch.mcp.probes import virtual_tables
 from statewatch.policy import load_policies
 from statewatch.policy.checking import check_against
@@ -45,7 +45,12 @@ async def _database(database: ApplicationDatabase) -> tuple[list[Diagnosis], boo
             problems = await checks.installation_problems(connection)
             cursor = await connection.execute("select current_database(), session_user")
             [(name, role)] = await cursor.fetchall()
-        reached = Diagnosis("database", f"{name} as {role}", await _gate_login_problems(database))
+            troubles = await checks.service_problems(connection, is_installed=not problems)
+        reached = Diagnosis(
+            "database",
+            f"{name} as {role}",
+            [*map(str, troubles), *await _gate_login_problems(database)],
+        )
         if problems:
             return [reached, Diagnosis("role", problems=list(map(str, problems)))], False
         await database.load(always=True)
@@ -87,7 +92,7 @@ async def _ledger(settings: Settings, database: ApplicationDatabase | None) -> D
     url = settings.ledger.get_secret_value()
     try:
         problems = await checks.ledger_problems(url, database.own if database else None)
-        problems = problems or await sealing_problems(url)
+        problems = problems or await examine(url, settings.limits.lease_seconds)
     except (StatewatchError, psycopg.Error) as error:
         return Diagnosis("ledger", problems=[str(error)])
     return Diagnosis("ledger", "takes entries and seals them", list(map(str, problems)))

@@ -243,3 +243,42 @@ groups:
           summary: The sidecar at {{ $labels.instance }} does not answer, so its agent may be unable to write.
           runbook_url: docs/runbook.md#statewatchsidecardown
           runs_url: http://127.0.0.1:8480/runs
+
+      # Starting and stopping are no trouble, and two of the reasons have alerts of their own.
+      - alert: StatewatchNotReady
+        expr: max by (namespace, agent, reason) (statewatch_unready{reason!~"lifecycle|unsealed|commits"}) > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: A sidecar of {{ $labels.agent }} cannot do its job ({{ $labels.reason }}).
+          runbook_url: docs/runbook.md#statewatchnotready
+          runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}
+
+      - alert: StatewatchUnsealedEntries
+        expr: max by (namespace, agent) (statewatch_unready{reason="unsealed"}) > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Ledger entries of {{ $labels.agent }} are not being sealed.
+          runbook_url: docs/runbook.md#statewatchunsealedentries
+          runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}
+
+      - alert: StatewatchCommitsFailing
+        expr: sum by (namespace, agent) (increase(statewatch_failed_commits_total[5m])) >= 3
+        labels:
+          severity: critical
+        annotations:
+          summary: Commits of {{ $labels.agent }} are failing for a fault of the database or the ledger.
+          runbook_url: docs/runbook.md#statewatchcommitsfailing
+          runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}
+
+      - alert: StatewatchLeaseLost
+        expr: sum by (namespace, agent) (increase(statewatch_lost_leases_total[10m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A sidecar of {{ $labels.agent }} lost its lease, and its open runs were abandoned.
+          runbook_url: docs/runbook.md#statewatchleaselost
+          runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}

@@ -134,7 +134,7 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Remove old entries for good. The cut is recorded, and what remains still verifies."""
-    from statewatch.ledger import reading, verifying
+    from statewatch.ledger import making_room, reading, verifying
     from statewatch.ledger.times import parse_time
 
     cutoff = parse_time(before)
@@ -148,6 +148,12 @@ def prune(
                 raise typer.Exit(1)
         connection.execute("set statement_timeout = 0")
         [(count,)] = connection.execute("select statewatch.prune(%s, %s)", [cutoff, dry_run])
+        if not dry_run and not making_room.seal_prunes(connection):
+            typer.echo(
+                "The ledger is full until it is vacuumed. Wait for autovacuum, or run as its "
+                "owner: VACUUM statewatch.entries",
+                err=True,
+            )
     if as_json:
         print_json({"pruned": count, "before": cutoff, "dry_run": dry_run})
     else:

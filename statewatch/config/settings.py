@@ -82,7 +82,7 @@ class Limits(_Section):
     label_values: int = Field(default=100, gt=0)
     """Values of one metric label; later ones become `other`."""
     lease_seconds: Seconds = 30
-    """How long a silent sidecar keeps its runs before another ends them as `abandoned`."""
+    """How long a silent sidecar keeps its locks, and its runs, which then end as `abandoned`."""
     drain_seconds: Seconds = 20
     """How long calls in flight may take to finish after SIGTERM."""
 

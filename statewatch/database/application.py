@@ -14,6 +14,7 @@ from statewatch.core.errors import QueryFailed, Unavailable
 from statewatch.core.records import Catalog, Change, Row, Table
 from statewatch.database import coverage
 from statewatch.database.catalog import Relation, catalog_of, read_relations
+from statewatch.database.checks import IS_READ_ONLY
 from statewatch.database.connections import Connection
 from statewatch.database.images import Images, changes_from
 from statewatch.database.lines import Patience
@@ -41,23 +42,6 @@ select (count(*), sum(version::text::bigint))::text from (
 ) as versions (version)
 """
 _HAS_READER = "select to_regproc('statewatch.read_as_reader') is not null"
-# What a new session would find. A role that is read-only by its own default is so on purpose.
-_IS_READ_ONLY = """
-with given as (
-    select setdatabase, setrole, option_value::boolean as is_on
-    from pg_db_role_setting, pg_options_to_table(setconfig)
-    where option_name = 'default_transaction_read_only'
-        and setdatabase in (0, (select oid from pg_database where datname = current_database()))
-        and setrole in (0, (select oid from pg_roles where rolname = session_user))
-)
-select coalesce(
-    (select is_on and setrole = 0 from given order by setrole desc, setdatabase desc limit 1),
-    case when current_setting('default_transaction_read_only')::boolean then (
-        select source in ('configuration file', 'command line') from pg_settings
-        where name = 'default_transaction_read_only'
-    ) else false end
-)
-"""
 # Whether a statement that calls no function by name could still reach one that writes.
 _HIDDEN_CALLS = """
 select exists (
@@ -136,7 +120,7 @@ class ApplicationDatabase:
         try:
             await self.load(always=False)
             async with self.own.use() as connection:
-                (self.is_read_only,) = await _one(connection, _IS_READ_ONLY)
+                (self.is_read_only,) = await _one(connection, IS_READ_ONLY)
             self.reachable = True
         except Unavailable:
             self.reachable = False

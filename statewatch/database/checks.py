@@ -8,12 +8,34 @@ from statewatch.database.coverage import EXCLUDED, init_command
 from statewatch.database.lines import brief_connection
 from statewatch.database.own import OwnConnection
 from statewatch.database.powers import SetupProblem, explain_powers, powers_query
-from statewatch.database.schema import LEDGER_ROLE, migrations
+from statewatch.database.schema import LEDGER_ROLE, PUBLIC_FUNCTIONS, migrations
 
 # Whether the schema is there, and whether this role may use it.
 _INSTALLED = """
 select has_schema_privilege(n.oid, 'usage') from pg_namespace n join pg_proc on pronamespace = n.oid
 where nspname = 'statewatch' and proname = 'applied_migrations'
+"""
+# What a new session would find. A role that is read-only by its own default is so on purpose.
+IS_READ_ONLY = """
+with given as (
+    select setdatabase, setrole, option_value::boolean as is_on
+    from pg_db_role_setting, pg_options_to_table(setconfig)
+    where option_name = 'default_transaction_read_only'
+        and setdatabase in (0, (select oid from pg_database where datname = current_database()))
+        and setrole in (0, (select oid from pg_roles where rolname = session_user))
+)
+select coalesce(
+    (select is_on and setrole = 0 from given order by setrole desc, setdatabase desc limit 1),
+    case when current_setting('default_transaction_read_only')::boolean then (
+        select source in ('configuration file', 'command line') from pg_settings
+        where name = 'default_transaction_read_only'
+    ) else false end
+)
+"""
+_DENIED_ROUTINES = """
+select proname from pg_proc
+where pronamespace = 'statewatch'::regnamespace and proname = any (%s)
+    and not has_function_privilege(oid, 'execute')
 """
 _LOST_RIGHTS = "The schema statewatch lacks its grants, as after a restore without them."
 
@@ -73,6 +95,20 @@ async def installation_problems(connection: Connection) -> list[SetupProblem]:
     if not guarded:
         return [SetupProblem("The commit guard has been disabled.", init)]
     return []
+
+
+async def service_problems(connection: Connection, *, is_installed: bool) -> list[SetupProblem]:
+    """What lets a sidecar start, and keeps it from committing."""
+    problems = []
+    if await _rows(connection, IS_READ_ONLY) == [(True,)]:
+        fix = "Turn default_transaction_read_only off. Some providers set it when the disk is full."
+        problems.append(SetupProblem("The database is read-only.", fix))
+    if is_installed and (
+        denied := await _rows(connection, _DENIED_ROUTINES, [[*PUBLIC_FUNCTIONS]])
+    ):
+        cause = f"The role may not run statewatch.{denied[0][0]}, which the gate needs."
+        problems.append(SetupProblem(cause, init_command("ROLE")))
+    return problems
 
 
 async def ledger_problems(url: str, application: OwnConnection | None) -> list[SetupProblem]:

@@ -118,10 +118,11 @@ def explain(error: BaseException | None) -> StatewatchError | None:
 def catch_up(connection: SyncConnection) -> None:
     """Seal what is waiting, so that it can be read.
 
-    A standby or a read-only login cannot, nor can anyone if the chain's end was tampered with.
+    A standby or a read-only login cannot, nor can anyone if the chain's end was tampered with
+    or the ledger is full.
     """
     may_not = (errors.ReadOnlySqlTransaction, errors.InsufficientPrivilege)
-    with suppress(*may_not, errors.UniqueViolation, errors.NoDataFound):
+    with suppress(errors.DiskFull, *may_not, errors.UniqueViolation, errors.NoDataFound):
         while connection.execute("select statewatch.seal()").fetchall()[0][0]:
             pass
 

@@ -3,14 +3,11 @@
 import asyncio
 from collections.abc import Callable
 
-import psycopg
 import structlog
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from statewatch.core.documents import Document
 from statewatch.core.errors import Unavailable
-from statewatch.database.connections import connect_async
-from statewatch.database.powers import SetupProblem
 from statewatch.ledger.checkpoints import Checkpoint
 from statewatch.ledger.format import GENESIS, label
 from statewatch.ledger.link import LedgerLink
@@ -20,7 +17,7 @@ log = structlog.get_logger()
 _TICK_SECONDS, _CHECKPOINT_SECONDS, _SWEEP_SECONDS = 0.75, 5, 60
 # All that an idle sidecar asks between heartbeats.
 _TICK = """
-    select statewatch.seal(false, %s), seq, (
+    select statewatch.seal(false, %s), seq, prune_waits, (
         select count(*) from statewatch.approvals
         where state = 'pending' and expires_at > now() and agent = %s
     )
@@ -45,25 +42,6 @@ UNSEALED_SECONDS = """
     select coalesce(date_part('epoch', now() - min(written_at)), 0)
     from (select written_at from statewatch.inbox order by xid limit 100) as oldest
 """
-_TRIAL = """
-    set transaction isolation level read committed, read write;
-    set local statement_timeout = '10s';
-    insert into statewatch.inbox (evidence) values ('a trial, which is rolled back');
-    select statewatch.seal(true, true)
-"""
-
-
-async def sealing_problems(url: str) -> list[SetupProblem]:
-    """Writes an entry and seals it, in a transaction that is rolled back."""
-    async with await connect_async(url, "the ledger") as connection:
-        try:
-            async with connection.transaction(force_rollback=True):
-                await connection.execute(_TRIAL)
-        except psycopg.Error as error:
-            cause = error.diag.message_primary or "the connection was lost"
-            fix = error.diag.message_hint or "Until that is put right, nothing reaches the chain."
-            return [SetupProblem(f"Entries cannot be written or sealed: {cause}.", fix)]
-    return []
 
 
 class Sealer:
@@ -102,9 +80,11 @@ class Sealer:
         while more:
             now, connection = asyncio.get_running_loop().time(), self._link.connects
             sweep = now >= self._sweep_at or connection != self._swept_connection
-            [(more, seq, self.pending_approvals)] = await self._link.rows(
+            [(more, seq, prune_waits, self.pending_approvals)] = await self._link.rows(
                 _TICK, [sweep, self._agent]
             )
+            if prune_waits:
+                await self._link.rows("select statewatch.seal_prunes()")
             if sweep:
                 self._sweep_at, self._swept_connection = now + _SWEEP_SECONDS, connection
             if seq != self._witnessed.seq and now >= self._checkpoint_at:

@@ -6,6 +6,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
+import orjson
 import psycopg
 
 from statewatch.ledger.format import COLUMNS, DATA, GENESIS
@@ -104,10 +105,29 @@ def _verify(
     if (walk.seq, walk.hash) != (tip, tip_hash):
         raise Broken(walk.seq, f"Entry {walk.seq} is not the one with which the chain ends.")
     if whole:
+        _read_waiting_prunes(connection, walk)
         check_start(walk, start, start_hash)
         _check_state(connection)
     walk.finish(whole=whole)
     [(walk.report.unsealed,)] = connection.execute("select count(*) from statewatch.inbox")
+
+
+def prune_waits(connection: SyncConnection) -> bool:
+    """Whether the ledger was too full for the record of a prune. An older ledger cannot say."""
+    query = "select from statewatch.chain where to_jsonb(chain) -> 'prune_waits' = 'true'"
+    return bool(connection.execute(query).rowcount)
+
+
+def _read_waiting_prunes(connection: SyncConnection, walk: Walk) -> None:
+    if not prune_waits(connection):
+        return
+    try:
+        for (body,) in connection.execute("select unnest(statewatch.waiting_entries())"):
+            if (entry := orjson.loads(body))["kind"] == "prune":
+                walk.pruned = (entry["data"]["seq"], bytes.fromhex(entry["data"]["hash"]))
+    except (ValueError, KeyError, TypeError, psycopg.DataError):
+        raise Broken(None, "The table statewatch.reserve was altered.") from None
+    walk.report.notes.append("The record of the last prune is not sealed yet, for lack of room.")
 
 
 def check_start(walk: Walk, seq: int, digest: bytes) -> None:
