@@ -17,6 +17,7 @@ from statewatch.core import errors, jsontext
 
 Document = dict[str, Any]
 Ending = Literal["completed", "handoff", "truncated", "error"]
+GivenIntents = Sequence[Mapping[str, Any]]  # each `workflow` and `params`, or `expect`
 ErrorClass = Literal["transient", "precondition", "not_found", "invalid_arguments", "other"]
 
 _ERRORS = {kind.code: kind for kind in errors.StatewatchError.__subclasses__()}
@@ -76,6 +77,8 @@ class Client:
         *,
         id: str | None = None,
         params: Mapping[str, Any] | None = None,
+        intents: GivenIntents | None = None,
+        metadata: Mapping[str, str] | None = None,
         task: str | None = None,
         model: str | None = None,
         rehearse: bool = False,
@@ -88,6 +91,7 @@ class Client:
         """Open a run for a block. It ends `completed`, or `error` if the block raises."""
         body: Document = {"workflow": workflow, "id": id, "params": dict(params or {})}
         body |= {"task": task, "model": model, "outside_tools": outside_tools}
+        body |= _given(intents=intents, metadata=metadata)
         policy = {"expect": expect, "ignore": ignore, "mode": mode, "commit": commit}
         return RunBlock(self, ("POST", "/v1/runs", {**body, **policy, "rehearse": rehearse}), True)
 
@@ -238,6 +242,14 @@ class Run(_RunBase):
     def set_params(self, params: Mapping[str, Any]) -> Document:
         return self._keep(_send(self._http, "PATCH", self._path, {"params": dict(params)}))
 
+    def set_intents(self, intents: GivenIntents) -> Document:
+        """Say what the customer wants, in place of what was said before."""
+        return self._keep(_send(self._http, "PATCH", self._path, _given(intents=intents)))
+
+    def set_metadata(self, metadata: Mapping[str, str | None]) -> Document:
+        """Add to the run's metadata. None removes a key."""
+        return self._keep(_send(self._http, "PATCH", self._path, _given(metadata=metadata)))
+
     def get(self) -> Document:
         return self._keep(_send(self._http, "GET", self._path))
 
@@ -251,8 +263,9 @@ class Run(_RunBase):
         *,
         reply: str | None = None,
         cost_usd: Decimal | float | None = None,
+        intents: GivenIntents | None = None,
     ) -> Document:
-        body = {"ending": ending, "reply": reply, "cost_usd": cost_usd}
+        body = {"ending": ending, "reply": reply, "cost_usd": cost_usd, **_given(intents=intents)}
         return self._keep(_send(self._http, "POST", f"{self._path}/finish", body))
 
 
@@ -284,6 +297,14 @@ class AsyncRun(_RunBase):
         body = {"params": dict(params)}
         return self._keep(await _send_async(self._http, "PATCH", self._path, body))
 
+    async def set_intents(self, intents: GivenIntents) -> Document:
+        body = _given(intents=intents)
+        return self._keep(await _send_async(self._http, "PATCH", self._path, body))
+
+    async def set_metadata(self, metadata: Mapping[str, str | None]) -> Document:
+        body = _given(metadata=metadata)
+        return self._keep(await _send_async(self._http, "PATCH", self._path, body))
+
     async def get(self) -> Document:
         return self._keep(await _send_async(self._http, "GET", self._path))
 
@@ -296,9 +317,18 @@ class AsyncRun(_RunBase):
         *,
         reply: str | None = None,
         cost_usd: Decimal | float | None = None,
+        intents: GivenIntents | None = None,
     ) -> Document:
-        body = {"ending": ending, "reply": reply, "cost_usd": cost_usd}
+        body = {"ending": ending, "reply": reply, "cost_usd": cost_usd, **_given(intents=intents)}
         return self._keep(await _send_async(self._http, "POST", f"{self._path}/finish", body))
+
+
+def _given(
+    intents: GivenIntents | None = None, metadata: Mapping[str, str | None] | None = None
+) -> Document:
+    """Without the keys that are unset, which an older sidecar would refuse."""
+    body: Document = {} if intents is None else {"intents": [dict(each) for each in intents]}
+    return body if metadata is None else {**body, "metadata": dict(metadata)}
 
 
 def _path(run_id: str) -> str:

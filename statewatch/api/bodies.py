@@ -20,6 +20,7 @@ from starlette.requests import Request
 
 from statewatch.core import jsontext
 from statewatch.core.errors import BadInput, LimitExceeded
+from statewatch.runs.intents import LONGEST_VALUE, MOST_KEYS
 from statewatch.runs.opening import RUN_ID
 
 DEEPEST = 100
@@ -47,18 +48,41 @@ TaskField = Annotated[
     BeforeValidator(_number_as_text),
 ]
 # The policy language checks an effect, so that a request and a file get the same messages.
-EffectField = Annotated[
+_EFFECT = {
+    "type": "object",
+    "required": ["table"],
+    "properties": {
+        "table": {"type": "string"},
+        "op": {"enum": ["insert", "update", "delete"]},
+        "key": {"type": "object"},
+        "values": {"type": "object"},
+    },
+}
+EffectField = Annotated[dict[str, Any], WithJsonSchema(_EFFECT)]
+# The engine checks these two, for every way in.
+_WORKFLOW_INTENT = {"workflow": {"type": "string"}, "params": {"type": "object"}}
+_EXPECT_INTENT = {
+    "expect": {"type": "array", "items": _EFFECT},
+    "ignore": {"type": "array", "items": {"type": "string"}},
+}
+IntentField = Annotated[
+    Any,
+    WithJsonSchema(
+        {
+            "oneOf": [
+                {"type": "object", "required": ["workflow"], "properties": _WORKFLOW_INTENT},
+                {"type": "object", "required": ["expect"], "properties": _EXPECT_INTENT},
+            ]
+        }
+    ),
+]
+MetadataField = Annotated[
     dict[str, Any],
     WithJsonSchema(
         {
             "type": "object",
-            "required": ["table"],
-            "properties": {
-                "table": {"type": "string"},
-                "op": {"enum": ["insert", "update", "delete"]},
-                "key": {"type": "object"},
-                "values": {"type": "object"},
-            },
+            "maxProperties": MOST_KEYS,
+            "additionalProperties": {"type": ["string", "null"], "maxLength": LONGEST_VALUE},
         }
     ),
 ]
@@ -81,6 +105,10 @@ class OpenRun(Body):
     """Made up when left out."""
     params: dict[str, Any] = {}
     """Values for the policies' `:params`."""
+    intents: list[IntentField] | None = None
+    """What the customer wants, as far as is known. `[]` says that nothing should change."""
+    metadata: MetadataField | None = None
+    """Texts to find the run by, such as a conversation id."""
     task: TaskField | None = None
     """Runs that share a task are attempts at it."""
     model: NameField | None = None
@@ -116,9 +144,19 @@ class OpenRun(Body):
         return {key: getattr(self, key) for key in sorted(given)}
 
 
-class SetParams(Body):
-    params: dict[str, Any]
+class AmendRun(Body):
+    params: dict[str, Any] = {}
     """Params that are still unset."""
+    intents: list[IntentField] | None = None
+    """They replace the run's."""
+    metadata: MetadataField | None = None
+    """Added to the run's. A null removes its key."""
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not self.model_fields_set:
+            raise ValueError("`params` is required, unless `intents` or `metadata` is given")
+        return self
 
 
 class AddMessages(Body):
@@ -153,6 +191,8 @@ class FinishRun(Body):
     ending: Literal["completed", "handoff", "truncated", "error"]
     reply: str | None = None
     """The agent's last words, for the policies' `:reply`."""
+    intents: list[IntentField] | None = None
+    """They replace the run's before it is judged."""
     messages: list[dict[str, Any]] = []
     """Appended to the dialogue before the run is judged."""
     cost_usd: Annotated[Decimal, Field(ge=0, le=10**12, decimal_places=100)] | None = None

@@ -129,6 +129,9 @@ class RunAnswer(_Answer):
     agent: str
     workflow: str
     params: Values
+    intents: list[Values] | None
+    """Null until someone states them."""
+    metadata: dict[str, str]
     task: str | None
     model: str | None
     rehearse: bool
@@ -177,7 +180,9 @@ class Operation(NamedTuple):
 OPERATIONS = [
     Operation("post /v1/runs", "openRun", "Open a run", bodies.OpenRun, status=201),
     Operation("get /v1/runs/{id}", "getRun", "Read a run"),
-    Operation("patch /v1/runs/{id}", "setParams", "Give params late", bodies.SetParams),
+    Operation(
+        "patch /v1/runs/{id}", "setParams", "Give params, intents or metadata", bodies.AmendRun
+    ),
     Operation(
         "post /v1/runs/{id}/calls",
         "startCall",

@@ -13,11 +13,11 @@ from starlette.routing import Route
 from statewatch.api.answers import answer, answer_in_pieces, refusal
 from statewatch.api.bodies import (
     AddMessages,
+    AmendRun,
     BodyType,
     FinishCall,
     FinishRun,
     OpenRun,
-    SetParams,
     StartCall,
     read_body,
 )
@@ -67,6 +67,8 @@ class RunApi:
             traceparent=_enter_trace(request),
             request=body.policy(),
             outside_tools=body.outside_tools,
+            intents=body.intents,
+            metadata=body.metadata,
         )
         run = await self.runs.open(wanted)
         document = run_document(run, self.runs.redaction)
@@ -75,8 +77,11 @@ class RunApi:
     async def get_or_patch_run(self, request: Request) -> Response:
         if request.method != "PATCH":
             return self._run(await self.runs.get(_run_id(request)))
-        body = await self._read(request, SetParams)
-        return self._run(await self.runs.set_params(_run_id(request), body.params))
+        body = await self._read(request, AmendRun)
+        run = await self.runs.amend(
+            _run_id(request), body.params, intents=body.intents, metadata=body.metadata
+        )
+        return self._run(run)
 
     async def add_messages(self, request: Request) -> Response:
         said = read_messages((await self._read(request, AddMessages)).messages)
@@ -93,6 +98,7 @@ class RunApi:
             body.reply,
             body.cost_usd,
             said=read_messages(body.messages),
+            intents=body.intents,
         )
         return self._run(run)
 

@@ -5,26 +5,26 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import psycopg
 
-from statewatch.authoring.replaying import replay
+from statewatch.authoring.replaying import replay, unknown_workflows
 from statewatch.core.documents import Document, finding_document, unjudged_document
 from statewatch.core.errors import BadInput
 from statewatch.core.model import Run
 from statewatch.core.records import Catalog
-from statewatch.core.redaction import Redaction, is_redacted
+from statewatch.core.redaction import Redaction, has_hash, is_redacted
 from statewatch.database.catalog import read_catalog
 from statewatch.database.connections import connect_async, unreachable
 from statewatch.database.reader import ConnectionReader
 from statewatch.ledger import reading
-from statewatch.policy import PolicySet, Rule
+from statewatch.policy import Policy, PolicySet, Rule
 from statewatch.policy.expressions import WHOLE_ROW
-from statewatch.policy.rules import CLOSED_WORLD, matches
+from statewatch.policy.rules import CLOSED_WORLD, INTENTS, matches
 from statewatch.runs.memory import FixedDatabase
 
 LIVE, REDACTED = "reads live tables", "reads redacted values"
+OTHER_INTENTS = "lacks the policies of other intents"
 
 RuleName = tuple[str, str]  # a policy's and a rule's
 
@@ -33,13 +33,18 @@ def recorded_runs(
     connection: reading.SyncConnection, policies: PolicySet, which: reading.Filter, limit: int
 ) -> list[Run]:
     """The latest runs that the candidate applies to."""
-    if which.workflow and not policies.for_workflow(which.workflow).policies:
-        raise BadInput(f"None of these policies applies to workflow {which.workflow!r}.")
     if len(policies.workflows) == 1 and all(policy.workflows for policy in policies.policies):
-        which = replace(which, workflow=next(iter(policies.workflows)))
-    runs = reading.load_runs(connection, which)
-    covered = (run for run in runs if policies.for_workflow(run.workflow).policies)
-    return list(islice(covered, limit or None))
+        which = replace(which, wanting=next(iter(policies.workflows)))
+    covered = (run for run in reading.load_runs(connection, which) if _applying(policies, run))
+    runs = list(islice(covered, limit or None))
+    if not runs and which.workflow and not policies.for_workflow(which.workflow).policies:
+        raise BadInput(f"None of these policies applies to workflow {which.workflow!r}.")
+    return runs
+
+
+def _applying(policies: PolicySet, run: Run) -> list[Policy]:
+    wanted = {run.workflow, *(intent.get("workflow") for intent in run.stated_intents)}
+    return [p for p in policies.policies if not p.workflows or not wanted.isdisjoint(p.workflows)]
 
 
 def backtest(
@@ -102,11 +107,18 @@ async def _replay_all(
         catalog = Catalog({**seen, **today.tables}, today.schemas)
         reader = ConnectionReader(connection, schemas)
         for recorded in runs:
-            applying = policies.for_workflow(recorded.workflow)
-            run = await replay(recorded, applying, FixedDatabase(catalog, reader))
-            rules = [rule for policy in applying.policies for rule in policy.rules]
+            run = await replay(recorded, policies, FixedDatabase(catalog, reader))
+            applying = _applying(policies, recorded)
+            rules = [rule for policy in applying for rule in policy.rules]
             blinded: dict[RuleName, set[str]] = {}
             _mark(blinded, _reading_hashes(rules, recorded), REDACTED)
+            if unknown_workflows(recorded.intents or (), policies):
+                for policy in applying:
+                    blinded.setdefault((policy.name, CLOSED_WORLD), set()).add(OTHER_INTENTS)
+            if has_hash([intent.get("expect") for intent in recorded.intents or ()]):
+                for finding in run.findings:
+                    if finding.policy == INTENTS:
+                        blinded[INTENTS, finding.rule] = {REDACTED}
             for name, reasons in blinded.items():
                 inexact.setdefault(name, set()).update(reasons)
             loose = {*blinded, *(name for name in inexact if LIVE in inexact[name])}
@@ -149,10 +161,9 @@ def _reading_hashes(rules: Iterable[Rule], run: Run) -> Iterator[Rule]:
         for column, text in zip(change.table.columns, row, strict=True)
         if is_redacted(text)
     }
-    params = {
-        name for name, value in {**run.params, "reply": run.reply}.items() if _has_hash(value)
-    }
-    in_arguments = any(_has_hash(call.arguments) for call in run.calls)
+    given = [run.params, {"reply": run.reply}, *(i.get("params", {}) for i in run.stated_intents)]
+    params = {name for each in given for name, value in each.items() if has_hash(value)}
+    in_arguments = any(has_hash(call.arguments) for call in run.calls)
     for rule in rules:
         tables = [
             t for selector in (rule.selector, rule.for_each) if selector for t in selector.tables
@@ -168,9 +179,3 @@ def _reading_hashes(rules: Iterable[Rule], run: Run) -> Iterator[Rule]:
         reads_column = columns and (WHOLE_ROW in rule.column_names or columns & rule.column_names)
         if reads_column or params & rule.params or (in_arguments and rule.reads_calls):
             yield rule
-
-
-def _has_hash(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_has_hash, value.values() if isinstance(value, dict) else value))
-    return is_redacted(value)

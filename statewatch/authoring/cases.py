@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,9 +13,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from statewatch.core import yamlfile
 from statewatch.core.errors import BadInput
 from statewatch.core.model import Kind, Ruling, Verdict
-from statewatch.core.yamlfile import Mistakes, YamlDocument, suggestion
+from statewatch.core.yamlfile import Mistakes, YamlDocument, as_json, suggestion
 from statewatch.policy import PolicySet, load_policies
+from statewatch.policy.building import policy_from_request
 from statewatch.policy.loading import is_test_file, policy_files
+from statewatch.policy.rules import CLOSED_WORLD
 from statewatch.policy.schema import Entries, Names, Pairs, Text
 
 _LARGEST_SCHEMA = 64 << 20
@@ -42,12 +46,16 @@ def _transactions(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+CaseIntents = list[dict[str, Any]]
+
+
 class CaseCall(_Shape):
     tool: Text
     arguments: Any = {}
     sql: Annotated[list[Text], BeforeValidator(_transactions)] = []
     is_error: bool = False
     approved: bool = False
+    intents: CaseIntents | None = None  # stated just before the call
     decision: Ruling | None = None
 
 
@@ -63,10 +71,16 @@ class Start(_Shape):
 class Case(Start):
     name: Text
     calls: Entries[CaseCall] = []
+    intents: CaseIntents | None = None  # stated when the run is finished
     reply: str | None = None
     findings: Entries[Annotated[Due, BeforeValidator(_by_rule)]] = []
     approvals: Names = []
     verdict: Verdict | None = None
+
+    @property
+    def intent_lists(self) -> list[CaseIntents]:
+        stated = [*(call.intents for call in self.calls), self.intents]
+        return [intents for intents in stated if intents is not None]
 
 
 class CaseFile(Start):
@@ -85,6 +99,8 @@ class Suite:
     schema_path: Path | None
 
     def workflow_of(self, case: Case) -> str:
+        if not (case.workflow or self.spec.workflow) and case.intent_lists:
+            return "chat"
         named = (name for policy in self.policies.policies for name in policy.workflows)
         return case.workflow or self.spec.workflow or next(named, "test")
 
@@ -155,12 +171,22 @@ def _read_suites(path: Path) -> Iterator[Suite]:
         yield suite
 
 
+def _rules_of_intents(case: Case) -> set[str]:
+    """The names of the rules that its intents bring without any policy file."""
+    names = {CLOSED_WORLD} if case.intent_lists else set()
+    for intent in chain.from_iterable(case.intent_lists):
+        with suppress(BadInput):  # it is reported when the case is played
+            names.update(policy_from_request(as_json(intent)).rule_names)
+    return names
+
+
 def _mistakes(suite: Suite) -> Iterator[str]:
     """Slips that would let a case pass, or fail, for the wrong reason."""
-    rules = {name for policy in suite.policies.policies for name in policy.rule_names}
+    known = {name for policy in suite.policies.policies for name in policy.rule_names}
     for number, case in enumerate(suite.spec.cases):
+        rules = known | _rules_of_intents(case)
         workflow = suite.workflow_of(case)
-        if not suite.policies.for_workflow(workflow).policies:
+        if not (case.intent_lists or suite.policies.for_workflow(workflow).policies):
             hint = suggestion(workflow, suite.policies.workflows)
             where = suite.document.where("cases", number, "workflow")
             yield f"{where}: no policy applies to workflow `{workflow}`{hint}"

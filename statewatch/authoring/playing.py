@@ -1,5 +1,9 @@
 """Playing a test case through the engine, as an agent and its tool server would."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
 import psycopg
 
 from statewatch.authoring.cases import CaseCall, Suite
@@ -20,19 +24,30 @@ async def play(bench: Workbench, suite: Suite, number: int) -> tuple[Run, list[s
     workflow, params = suite.workflow_of(case), as_json(suite.spec.params | case.params)
     database = FixedDatabase(bench.catalog, bench.reader)
     runs = engine_in_memory(suite.policies, database, workflow=workflow, store=store)
-    try:
+    where = partial(suite.document.where, "cases", number)
+    with _located(where()):
         run = await runs.open(RunRequest(workflow, f"case-{number + 1}", params))
-    except BadInput as error:
-        raise BadInput(f"{suite.document.where('cases', number)}: {error}") from None
     problems = []
     async with bench.undone():
         await bench.prepare(case, ("cases", number))
         for seq, written in enumerate(case.calls, 1):
             store.approving = written.approved
+            with _located(where("calls", seq - 1, "intents")):
+                await runs.amend(run.id, {}, intents=as_json(written.intents))
             if problem := await _play_call(bench, runs, run, written):
                 problems.append(f"call {seq} ({written.tool}) {problem}")
+        with _located(where("intents")):
+            await runs.amend(run.id, {}, intents=as_json(case.intents))
         await runs.finish(run.id, "completed", case.reply)
     return run, problems
+
+
+@contextmanager
+def _located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{where}: {error}") from None
 
 
 async def _play_call(bench: Workbench, runs: Runs, run: Run, written: CaseCall) -> str | None:

@@ -4,15 +4,20 @@ History stands: what was kept is kept and what was refused is not, whatever is f
 """
 
 import enum
-from datetime import datetime
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
-from statewatch.core.model import Call, Decision, Run
+from statewatch.core.model import Call, Decision, IntentList, Run
 from statewatch.policy import PolicySet
 from statewatch.runs.attribution import Claim
+from statewatch.runs.intents import put_in_force
+from statewatch.runs.live import LiveRun
 from statewatch.runs.memory import FixedDatabase, PlayedCommit, engine_in_memory
 from statewatch.runs.ports import Captured
 from statewatch.runs.service import Runs
+
+_LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
 class _Stage(enum.IntEnum):
@@ -21,12 +26,13 @@ class _Stage(enum.IntEnum):
     CALL_STARTS = enum.auto()
     ROWS_CHANGE = enum.auto()
     CALL_ENDS = enum.auto()
+    INTENTS_STATED = enum.auto()
 
 
 class _Moment(NamedTuple):
     at: datetime
     stage: _Stage
-    what: Call | Decision
+    what: Call | Decision | IntentList
 
 
 async def replay(recorded: Run, policies: PolicySet, database: FixedDatabase) -> Run:
@@ -39,7 +45,7 @@ async def replay(recorded: Run, policies: PolicySet, database: FixedDatabase) ->
         recorded.params,
         started_at=recorded.started_at,
     )
-    live = runs.context.bring_to_life(run, policies)
+    live = runs.context.bring_to_life(run, policies.for_workflow(run.workflow))
     # What was out of sight then, such as a write without capture, is out of sight now.
     live.errors += [error for error in recorded.errors if error.policy is None]
     await runs.registry.add(live)
@@ -48,6 +54,8 @@ async def replay(recorded: Run, policies: PolicySet, database: FixedDatabase) ->
         if isinstance(what, Decision):
             call = calls.get(what.call.id) if what.call else None
             await _change_rows(runs, Claim(live, call=call), what)
+        elif isinstance(what, IntentList):
+            _restate(runs, live, what)
         elif stage is _Stage.CALL_STARTS:
             vetoed = _was_refused(recorded, what)
             calls[what.id] = await runs.start_call(run, what.tool, what.arguments, vetoed=vetoed)
@@ -60,6 +68,11 @@ async def replay(recorded: Run, policies: PolicySet, database: FixedDatabase) ->
 
 def _moments(run: Run) -> list[_Moment]:
     moments = [_Moment(call.started_at, _Stage.CALL_STARTS, call) for call in run.calls]
+    kept = [decision for decision in run.decisions if decision.kept]
+    for stated in run.intent_lists:
+        before = [call.started_at for call in run.calls if call.seq <= stated.calls]
+        before += [decision.at for decision in kept[: stated.kept]]
+        moments.append(_Moment(max(before, default=_LONG_AGO), _Stage.INTENTS_STATED, stated))
     for call in run.calls:
         if call.ended_at:
             moments.append(_Moment(call.ended_at, _Stage.CALL_ENDS, call))
@@ -67,6 +80,18 @@ def _moments(run: Run) -> list[_Moment]:
         if decision.changes:
             moments.append(_Moment(decision.at, _Stage.ROWS_CHANGE, decision))
     return sorted(moments, key=lambda moment: (moment.at, moment.stage))
+
+
+def _restate(runs: Runs, live: LiveRun, recorded: IntentList) -> None:
+    """Unless these policies know nothing of any intent in it, and so take all for a stray."""
+    unknown = unknown_workflows(recorded.intents, live.loaded)
+    if not recorded.intents or len(unknown) < len(recorded.intents):
+        put_in_force(runs.context, live, recorded.intents, at_opening=recorded.at_opening)
+
+
+def unknown_workflows(intents: Sequence[Mapping[str, Any]], policies: PolicySet) -> list[str]:
+    named = [intent["workflow"] for intent in intents if "workflow" in intent]
+    return [workflow for workflow in named if workflow not in policies.workflows]
 
 
 def _was_refused(run: Run, call: Call) -> bool:

@@ -11,7 +11,7 @@ from typer import style
 from statewatch.core import jsontext
 from statewatch.core.differences import Passage, compare
 from statewatch.core.documents import change_document
-from statewatch.core.model import Decision, Finding, Unjudged
+from statewatch.core.model import Decision, Finding, IntentList, Unjudged
 from statewatch.core.records import Change
 from statewatch.core.redaction import Redaction
 from statewatch.ledger.approvals import ApprovalRequest, HeldAttempt
@@ -69,6 +69,7 @@ def run_lines(
         "task": run.task,
         "model": run.model,
         "params": _named_values(run.params, full) if run.params else None,
+        "metadata": _named_values(run.metadata, full) if run.metadata else None,
         "policies": ", ".join(run.policies) or "none",
         "started": f"{_time(run.started_at)} UTC",
         "ended": run.ended_at and f"{_time(run.ended_at)} UTC, {run.ending}",
@@ -76,6 +77,7 @@ def run_lines(
         "trace": run.trace_id,
     }
     yield from (f"  {name:9}{plain(fact)}" for name, fact in facts.items() if fact)
+    yield from _section("Intents", _intents(run.intent_lists, full))
     yield from _section("Findings", _findings(run.findings, run.errors, full))
     yield from _section("Warnings", (plain(warning.message) for warning in run.warnings))
     state = "committed" if run.committed else "not committed"
@@ -88,6 +90,19 @@ def run_lines(
     yield from _section("Calls", calls)
     decisions = (line for each in run.decisions for line in _decision(each, requests, full))
     yield from _section("Decisions", decisions)
+
+
+def _intents(lists: Sequence[IntentList], full: bool) -> Iterator[str]:
+    for stated in reversed(lists):
+        note = "" if stated is lists[-1] else " (replaced)"
+        if not stated.intents:
+            yield f"none: nothing should change{note}"
+        for intent in stated.intents:
+            if "workflow" in intent:
+                named = f"{intent['workflow']} {_named_values(intent['params'], full)}"
+                yield plain(named.rstrip()) + note
+            else:
+                yield plain(f"expect {_value(intent['expect'], full)}") + note
 
 
 def approval_lines(request: ApprovalRequest) -> Iterator[str]:

@@ -41,6 +41,10 @@ def list_runs(
     rehearsals: Annotated[
         bool | None, typer.Option("--rehearsals/--no-rehearsals", help="Only rehearsals, or none.")
     ] = None,
+    metadata: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Only with this in their metadata. Repeatable."),
+    ] = None,
     since: options.SinceOption = None,
     until: options.UntilOption = None,
     limit: options.LimitOption = 100,
@@ -57,6 +61,7 @@ def list_runs(
         verdict=verdict.value if verdict else None,
         rolled_back=rolled_back,
         rehearse=rehearsals,
+        metadata=metadata or (),
     )
     most = limit + 1 if limit else sys.maxsize
     with reading.connect(ledger) as connection:

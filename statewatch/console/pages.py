@@ -47,6 +47,7 @@ def runs(connection: SyncConnection, query: PageQuery) -> Document:
         rule=query.get("rule"),
         broken=query.flag("broken"),
         task=query.get("task"),
+        metadata=list(filter(None, [query.get("metadata")])),
     )
     # Each of the two lists is left out while the reader pages through the other.
     before = query.before()

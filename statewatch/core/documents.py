@@ -165,6 +165,8 @@ def _lazy_run_document(run: Run, redaction: Redaction, *, parsed: bool) -> Docum
         "agent": run.agent,
         "workflow": run.workflow,
         "params": redaction.params(run.params),
+        "intents": None if run.intents is None else redaction.intents(run.intents),
+        "metadata": redaction.params(run.metadata),
         "task": run.task,
         "model": run.model,
         "rehearse": run.rehearse,

@@ -179,6 +179,17 @@ class Decision:
 
 
 @dataclass(slots=True, eq=False)
+class IntentList:
+    """What the customer wants, as it was stated at one time."""
+
+    intents: Sequence[Mapping[str, Any]]  # each `workflow` and `params`, or `expect` and `ignore`
+    at_opening: bool = False
+    # How many calls and kept decisions the run had, which were judged without it.
+    calls: int = 0
+    kept: int = 0
+
+
+@dataclass(slots=True, eq=False)
 class Run:
     id: str
     agent: str
@@ -196,6 +207,8 @@ class Run:
     traceparent: str | None = None
     started_at: datetime = field(default_factory=now)
 
+    metadata: dict[str, str] = field(default_factory=dict)
+    intent_lists: list[IntentList] = field(default_factory=list)  # each replaces the one before
     calls: list[Call] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     changes: NetChanges = field(default_factory=NetChanges)
@@ -211,6 +224,16 @@ class Run:
     errors: Sequence[Unjudged] = ()
     warnings: list[RunWarning] = field(default_factory=list)
     committed: bool = True  # whether `changes` are in the database
+
+    @property
+    def intents(self) -> Sequence[Mapping[str, Any]] | None:
+        """None if nobody has said; empty if nothing should change."""
+        return self.intent_lists[-1].intents if self.intent_lists else None
+
+    @property
+    def stated_intents(self) -> list[Mapping[str, Any]]:
+        """Also those that were replaced."""
+        return [intent for stated in self.intent_lists for intent in stated.intents]
 
     @property
     def is_whole_job(self) -> bool:

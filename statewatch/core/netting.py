@@ -94,6 +94,11 @@ class NetChanges:
     def __len__(self) -> int:
         return len(self._by_record)
 
+    @property
+    def by_record(self) -> Mapping[Hashable, Change]:
+        """With the keys that `preview` gives."""
+        return self._by_record
+
     def cancelled(self) -> list[Change]:
         """Updates that are no net change, unless their `overlaps` are read another way."""
         return list(self._cancelled.values())

@@ -4,10 +4,11 @@ import hmac
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 from statewatch.core import jsontext
-from statewatch.core.records import Row, Table
+from statewatch.core.records import Column, Row, Table
 
 PREFIX = "redacted:"
 _HASH = re.compile(PREFIX + "[0-9a-f]{32}")
@@ -15,6 +16,13 @@ _HASH = re.compile(PREFIX + "[0-9a-f]{32}")
 
 def is_redacted(value: object) -> bool:
     return isinstance(value, str) and _HASH.fullmatch(value) is not None
+
+
+def has_hash(value: Any) -> bool:
+    """Whether anything in a JSON value is redacted."""
+    if isinstance(value, dict | list):
+        return any(map(has_hash, value.values() if isinstance(value, dict) else value))
+    return is_redacted(value)
 
 
 class Redaction:
@@ -83,9 +91,43 @@ class Redaction:
             for name, value in params.items()
         }
 
+    def intents(self, intents: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        return [
+            {**each, "params": self.params(each["params"])}
+            if "params" in each
+            else self.request(each)
+            for each in intents
+        ]
+
+    def request(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
+        """An `expect` spells out column values, so it is redacted as rows are."""
+        if not self or not request.get("expect"):
+            return request
+        rules = [dict(rule) for rule in request["expect"]]
+        for rule in rules:
+            for part in ("key", "values"):
+                if isinstance(rule.get(part), Mapping):
+                    rule[part] = {
+                        name: self.digest(value)
+                        if self._may_be_hidden(str(rule.get("table", "*")), name)
+                        else value
+                        for name, value in rule[part].items()
+                    }
+        return {**request, "expect": rules}
+
+    def _may_be_hidden(self, table: str, column: str) -> bool:
+        is_glob = any(character in table for character in "*?[")
+        return is_glob or bool(self.hidden(_one_column(table, column)))
+
     def free_text(self, text: str | None) -> str | None:
         """A reply or an error message, which may quote any value: hashed whole if any is hidden."""
         return self.digest(text) if self else text
+
+
+@lru_cache(maxsize=4096)
+def _one_column(table: str, column: str) -> Table:
+    schema, _, relation = table.rpartition(".")
+    return Table(schema or "public", relation, (Column(column, "text", "text"),), ())
 
 
 def _matches(name: str, globs: Sequence[str]) -> bool:

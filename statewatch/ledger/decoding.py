@@ -15,6 +15,7 @@ from statewatch.core.model import (
     Call,
     Decision,
     Finding,
+    IntentList,
     Run,
     RunWarning,
     Unjudged,
@@ -49,6 +50,7 @@ class Assembly:
         self._opened = False
         self._calls: dict[str, Call] = {}
         self._decisions: dict[str, Decision] = {}
+        self._intent_lists: dict[int, IntentList] = {}
         self._lacking: set[str] = set()  # the decisions that name a value which no entry gave
         self._values: dict[str, str] = {}  # by name
         self._shared = SharedValues()
@@ -67,6 +69,10 @@ class Assembly:
     def _add_entry(self, run: Run, entry: Document) -> None:
         data = entry["data"]
         run.params |= data.get("params") or data.get("run", {}).get("params", {})
+        if "end" in data or entry["kind"] == "params":
+            _amend(run, data.get("run") or data)
+        for stated in data.get("intents") or data.get("run", {}).get("intents", ()):
+            self._intent_lists[stated["number"]] = IntentList(**_fields(IntentList, stated))
         if "dialogue" in data:
             restore_dialogue(run, data["dialogue"])
         if "call" in data:
@@ -86,6 +92,7 @@ class Assembly:
             run.decisions.append(decision)
             if decision.kept:
                 run.changes.add(decision.changes)
+        run.intent_lists = [stated for _, stated in sorted(self._intent_lists.items())]
         run.calls = sorted(self._calls.values(), key=lambda call: call.seq)
         run.decisions.sort(key=lambda decision: decision.at)
         if run.is_whole_job and not self._opened:
@@ -200,6 +207,13 @@ def _run(document: Document) -> Run:
     run = Run(**fields)
     run.committed = not (run.per_run or run.rehearse)
     return run
+
+
+def _amend(run: Run, document: Document) -> None:
+    """Take over what may have changed since the run was opened."""
+    run.metadata = document.get("metadata", {})
+    run.policies = document.get("policies", run.policies)
+    run.policy_digest = document.get("policy_digest", run.policy_digest)
 
 
 def _call(document: Document) -> Call:

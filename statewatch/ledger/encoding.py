@@ -1,21 +1,26 @@
 """Turning what happens into entries, redacted."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from decimal import Decimal
-from functools import lru_cache
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from statewatch.core import jsontext
 from statewatch.core.documents import Document, call_document, finding_document, unjudged_document
 from statewatch.core.model import UNATTRIBUTED, Call, Decision, Run, now
-from statewatch.core.records import Column, Table
 from statewatch.core.redaction import Redaction
 from statewatch.core.weights import weight_of
 from statewatch.ledger.dialogue import dialogue_data
-from statewatch.ledger.format import VERSION, WITH_REFERENCES, ascii_json, label
+from statewatch.ledger.format import (
+    VERSION,
+    WITH_REFERENCES,
+    ascii_json,
+    label,
+    metadata_term,
+    search_term,
+)
 from statewatch.ledger.rows import encode_changes, unchanged_values
 
 if TYPE_CHECKING:
@@ -41,7 +46,14 @@ class Encoder:
         return self._line(head, {"run": self._run(run, first=True)})
 
     def params(self, run: Run) -> bytes:
-        return self._of_run(run, "params", now(), {"params": self._redaction.params(run.params)})
+        head, data = self._head("params", now(), run), Document()
+        data["params"] = self._redaction.params(run.params)
+        data["metadata"] = self._redaction.params(run.metadata)
+        if run.intent_lists:
+            data["intents"] = self._intent_lists(run, since=len(run.intent_lists) - 1)
+            data["policies"], data["policy_digest"] = run.policies, run.policy_digest
+        self._introduce(run, head, data)
+        return self._line(head, data)
 
     def messages(self, run: Run, unchanged: int) -> bytes:
         return self._of_run(run, "messages", now(), dialogue_data(run, unchanged, self._redaction))
@@ -104,7 +116,17 @@ class Encoder:
         head["agent"] = label(run.agent if run else self._agent)
         if run:
             head["run"], head["workflow"] = label(run.id), label(run.workflow)
+        if run and kind in ("open", "params", "end"):
+            self._add_search_terms(run, head)
         return head
+
+    def _add_search_terms(self, run: Run, head: Document) -> None:
+        """As lists of texts: a key of the user's could pass for the end of the head."""
+        if run.metadata:
+            pairs = self._redaction.params(run.metadata).items()
+            head["metadata"] = [metadata_term(key, value) for key, value in pairs]
+        if workflows := {each["workflow"] for each in run.stated_intents if "workflow" in each}:
+            head["intents"] = sorted(map(search_term, workflows))
 
     def _line(self, head: Document, data: Document, rows: bytes = b"") -> bytes:
         head["data"] = data
@@ -231,16 +253,32 @@ class Encoder:
             "policies": run.policies,
             "policy_digest": run.policy_digest,
         }
-        if first and run.policies:
+        if first and (run.policies or run.is_whole_job):  # an intent may yet bring some
             document["policy_set"] = self._policy_set(run)
         if run.params:
             document["params"] = self._redaction.params(run.params)
+        if run.metadata:
+            document["metadata"] = self._redaction.params(run.metadata)
+        if first and run.intent_lists:
+            document["intents"] = self._intent_lists(run, since=0)
         if run.request is not None:
-            document["request"] = self._request(run.request)
+            document["request"] = self._redaction.request(run.request)
         for name in ("task", "model", "traceparent", "rehearse", "per_run"):
             if (value := getattr(run, name)) is not None and value is not False:
                 document[name] = value
         return document
+
+    def _intent_lists(self, run: Run, *, since: int) -> list[Document]:
+        return [
+            {
+                "number": number,
+                "intents": self._redaction.intents(stated.intents),
+                "at_opening": stated.at_opening,
+                "calls": stated.calls,
+                "kept": stated.kept,
+            }
+            for number, stated in enumerate(run.intent_lists[since:], since)
+        ]
 
     def _policy_set(self, run: Run) -> str | None:
         """The digest of a load that holds the run's policies. It may predate a reload."""
@@ -248,26 +286,6 @@ class Encoder:
             if policies.for_workflow(run.workflow).digest == run.policy_digest:
                 return policies.digest
         return self._loaded[0].digest if self._loaded else None
-
-    def _request(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
-        """An `expect` spells out column values, so it is redacted as rows are."""
-        if not self._redaction or not request.get("expect"):
-            return request
-        rules = [dict(rule) for rule in request["expect"]]
-        for rule in rules:
-            for part in ("key", "values"):
-                if isinstance(rule.get(part), Mapping):
-                    rule[part] = {
-                        name: self._redaction.digest(value)
-                        if self._may_be_hidden(str(rule.get("table", "*")), name)
-                        else value
-                        for name, value in rule[part].items()
-                    }
-        return {**request, "expect": rules}
-
-    def _may_be_hidden(self, table: str, column: str) -> bool:
-        is_glob = any(character in table for character in "*?[")
-        return is_glob or bool(self._redaction.hidden(_one_column(table, column)))
 
 
 def _has_evidence(decision: Decision) -> bool:
@@ -290,12 +308,6 @@ def _repeats_long_arguments(decision: Decision, earlier: Sequence[Decision]) -> 
     if not (call and decision.decision == "allowed" and earlier and earlier[-1].call is call):
         return False
     return weight_of(call.arguments) >= _LONG_ARGUMENTS
-
-
-@lru_cache(maxsize=4096)
-def _one_column(table: str, column: str) -> Table:
-    schema, _, relation = table.rpartition(".")
-    return Table(schema or "public", relation, (Column(column, "text", "text"),), ())
 
 
 def _rules(judged: Run | Decision) -> set[str]:

@@ -1,11 +1,13 @@
 """Selecting entries and runs, as conditions on `statewatch.entries`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from statewatch.core import jsontext
-from statewatch.ledger.format import ascii_json, label
+from statewatch.core.errors import BadInput
+from statewatch.ledger.format import ascii_json, label, metadata_term, search_term
 
 # The end of a held run whose changes were undone. No column says so, but the text does; with the
 # entry's own time (its sixth quoted field) in it, no value of the agent's can pass for that text.
@@ -45,6 +47,8 @@ class Filter:
     passed: bool = False
     rolled_back: bool = False
     rehearse: bool | None = None  # only rehearsals, or none
+    metadata: Sequence[str] = ()  # of runs: each `key=value` is in theirs
+    wanting: str | None = None  # of runs: a workflow that is their own, or an intent's
 
     def sql(self) -> tuple[str, list[Any]]:
         """A condition on `statewatch.entries`, and its parameters."""
@@ -67,11 +71,31 @@ class Filter:
         used = {test: value for test, value in tests.items() if value is not None}
         params = [label(value) if isinstance(value, str) else value for value in used.values()]
         conditions = [*used, *(test for test, wanted in flags.items() if wanted)]
+        for pair in self.metadata:
+            key, equals, value = pair.partition("=")
+            if not (key and equals):
+                raise BadInput(f"Write metadata as KEY=VALUE, not as {pair[:100]!r}.")
+            conditions.append(_in_head("metadata"))
+            params += _sought(metadata_term(key, value))
+        if self.wanting is not None:
+            conditions.append(f"(workflow = %s or {_in_head('intents')})")
+            params += [label(self.wanting), *_sought(search_term(self.wanting))]
         if self.rule is not None:
             condition, names = _broke(self.rule) if self.broken else _names_rule(self.rule)
             conditions.append(condition)
             params += names
         return " and ".join(conditions) or "true", params
+
+
+def _in_head(name: str) -> str:
+    """Whether a list in the entry's head has a term. Only a head that may have it is parsed."""
+    return f"""case when strpos(body, %s) > 0 then
+        ((split_part(body, ',"data":', 1) || '}}')::json -> '{name}')::jsonb ? %s
+    end"""
+
+
+def _sought(term: str) -> list[str]:
+    return [jsontext.dumps(term).decode(), term]
 
 
 def _broke(rule: str) -> tuple[str, list[Any]]:

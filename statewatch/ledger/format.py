@@ -57,6 +57,15 @@ def label(text: str) -> str:
     return f"{safe.decode()[: _LONGEST_LABEL - 19]}...{hashlib.sha256(safe).hexdigest()[:16]}"
 
 
+def search_term(text: str) -> str:
+    """As the lists `metadata` and `intents` of a head have it: in ASCII, for any database."""
+    return text.encode("unicode_escape").decode()
+
+
+def metadata_term(key: str, value: str) -> str:
+    return search_term(f"{key}={value}")
+
+
 def ascii_json(text: bytes) -> bytes:
     """The same JSON with escapes for all that is not ASCII, which every database can store."""
     if text.isascii():

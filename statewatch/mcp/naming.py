@@ -3,7 +3,7 @@
 import contextlib
 import re
 import secrets
-from typing import Any
+from typing import Any, NamedTuple
 
 from statewatch.core import jsontext, tracing
 from statewatch.core.errors import BadInput, Conflict, NotFound
@@ -47,16 +47,35 @@ def _named(request: ClientMessage, what: str) -> str | None:
     return value or request.headers.get(f"statewatch-{what}") or None
 
 
-def _params(request: ClientMessage) -> dict[str, Any]:
-    params = request.meta.get("statewatch/params")
-    if params is None:
-        params = request.headers.get("statewatch-params", {})
-    if isinstance(params, str):
+def _stated(request: ClientMessage, what: str, kind: type, shape: str) -> Any:
+    """The JSON value of a key of `_meta` or of its header; None if there is neither."""
+    value = request.meta.get(f"statewatch/{what}")
+    if value is None:
+        value = request.headers.get(f"statewatch-{what}")
+    if value is None:
+        return None
+    if isinstance(value, str):
         with contextlib.suppress(ValueError, ArithmeticError):
-            params = jsontext.loads(params)
-    if not isinstance(params, dict):
-        raise BadInput("statewatch/params and Statewatch-Params must hold a JSON object")
-    return params
+            value = jsontext.loads(value)
+    if not isinstance(value, kind):
+        raise BadInput(f"statewatch/{what} and Statewatch-{what.title()} must hold a JSON {shape}")
+    return value
+
+
+class _Amendment(NamedTuple):
+    """What a request says of its run."""
+
+    params: dict[str, Any]
+    intents: list[Any] | None
+    metadata: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, request: ClientMessage) -> "_Amendment":
+        return cls(
+            _stated(request, "params", dict, "object") or {},
+            _stated(request, "intents", list, "array"),
+            _stated(request, "metadata", dict, "object"),
+        )
 
 
 class Naming:
@@ -91,14 +110,23 @@ class Naming:
         return _named(request, "workflow") or self._workflow
 
     async def join(self, request: ClientMessage) -> Run:
-        run_id, params = self.run_id(request), _params(request)
+        run_id, amendment = self.run_id(request), _Amendment.of(request)
+        if run_id is None and amendment.intents is not None:
+            raise BadInput("statewatch/intents are those of a run, so give statewatch/run too")
         run = await self._runs.join(run_id, self.workflow(request), traceparent_of(request))
         if run_id is not None and run_id == self._process_id:
             if run.id != run_id:  # it was just ending
                 self.stand_for_a_run()
                 return await self.join(request)
             self._process_run = run
-        unset = {name: value for name, value in params.items() if name not in run.params}
-        if unset and run.id == run_id:
-            await self._runs.set_params(run.id, unset)
+        if run.id == run_id:
+            await self._amend(run, amendment)
         return run
+
+    async def amend(self, run: Run, request: ClientMessage) -> None:
+        await self._amend(run, _Amendment.of(request))
+
+    async def _amend(self, run: Run, given: _Amendment) -> None:
+        unset = {name: value for name, value in given.params.items() if name not in run.params}
+        if unset or given.intents is not None or given.metadata:
+            await self._runs.amend(run.id, unset, intents=given.intents, metadata=given.metadata)

@@ -170,9 +170,12 @@ class Route:
         if run_id is None:
             return Reply.tool_text(request.id, check.NO_RUN, is_error=True)
         try:
-            run = await self._runs.check(run_id)
+            run = await self._runs.get(run_id)
+            if not run.ending:
+                await self.naming.amend(run, request)
         except NotFound:  # an implicit run begins with this question
-            run = await self._runs.check((await self.naming.join(request)).id)
+            run = await self.naming.join(request)
+        run = await self._runs.check(run.id)
         return Reply.tool_text(request.id, check.describe(run), is_error=False)
 
 

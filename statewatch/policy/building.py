@@ -14,7 +14,16 @@ from statewatch.core.yamlfile import Location, Mistakes, Plain, YamlDocument, su
 from statewatch.policy import schema
 from statewatch.policy.defines import Defines
 from statewatch.policy.expressions import IMAGES, Expression, analyse
-from statewatch.policy.rules import CLOSED_WORLD, REQUEST, TOOLS, Policy, Rule, Section, Selector
+from statewatch.policy.rules import (
+    CLOSED_WORLD,
+    INTENTS,
+    REQUEST,
+    TOOLS,
+    Policy,
+    Rule,
+    Section,
+    Selector,
+)
 from statewatch.policy.tokens import SqlMistake, tokenize
 
 _SECTIONS: tuple[Section, ...] = ("expect", "allow", "require", "approve")
@@ -47,7 +56,7 @@ def policy_from_document(
     return _Builder(document, max_bytes, mistakes, unsound).policy()
 
 
-def policy_from_request(request: Mapping[str, Any]) -> Policy:
+def policy_from_request(request: Mapping[str, Any], name: str = REQUEST) -> Policy:
     given = {key: value for key, value in request.items() if value is not None}
     try:
         spec = schema.RequestSpec.model_validate(given)
@@ -58,16 +67,16 @@ def policy_from_request(request: Mapping[str, Any]) -> Policy:
         raise BadInput(f"ignore: {mistake}")
 
     def source() -> YamlDocument:
-        text = jsontext.dumps({"name": REQUEST, **given}, sort_keys=True).decode()
-        return YamlDocument(REQUEST, given, text + "\n")
+        text = jsontext.dumps({"name": name, **given}, sort_keys=True).decode()
+        return YamlDocument(name, given, text + "\n")
 
-    policy = Policy(REQUEST, source, spec.mode, spec.commit, ignore=spec.ignore, closed=True)
+    policy = Policy(name, source, spec.mode, spec.commit, ignore=spec.ignore, closed=True)
     rules = []
     for index, effect in enumerate(spec.expect):
         selector = Selector((effect.table,), tuple(effect.op or ()), effect.key)
-        name, location = _default_name("expect", selector), ("expect", index)
+        rule, location = _default_name("expect", selector), ("expect", index)
         rules.append(
-            Rule(policy, "expect", name, location, selector, values=effect.values, least=1, most=1)
+            Rule(policy, "expect", rule, location, selector, values=effect.values, least=1, most=1)
         )
     policy.rules = _with_peers(rules)
     return policy
@@ -97,7 +106,8 @@ def _with_peers(rules: Sequence[Rule]) -> tuple[Rule, ...]:
         wanted = {(name, repr(value)) for rule in group for name, value in rule.values.items()}
         conflicting = len(wanted) > len({name for name, _ in wanted})
         # A request has no `count`, so it asks for two equal inserts by listing one twice.
-        repeated = group[0].policy.name == REQUEST and len({*map(_wants, group)}) < len(group)
+        is_request = group[0].policy.name in (REQUEST, INTENTS)
+        repeated = is_request and len({*map(_wants, group)}) < len(group)
         if conflicting or repeated:
             group.sort(key=lambda rule: (_wants(rule), rule.name))
             for rule in group:
@@ -167,9 +177,9 @@ class _Builder:
     def _add_head(self) -> bool:
         """Whether rules can be built on the params and defines."""
         spec = self._spec
-        if spec.name == REQUEST:
+        if spec.name in (REQUEST, INTENTS):
             self._mistake(
-                ("name",), f"`{REQUEST}` names the `expect` of a run; choose another name"
+                ("name",), f"`{spec.name}` names the `expect` of a run; choose another name"
             )
         for key, patterns in (("ignore", spec.ignore), ("unordered", spec.unordered)):
             for index, mistake in _pattern_mistakes(patterns):

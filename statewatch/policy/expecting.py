@@ -1,20 +1,20 @@
-"""`expect`, `allow` and the closed world, judged on a run's net changes."""
+"""The `expect` and `allow` rules of one policy, judged on a run's net changes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
 from statewatch.core import values
 from statewatch.core.records import Change, Row
 from statewatch.policy import statements
-from statewatch.policy.bound import BoundRule, Fault, Tie
-from statewatch.policy.facts import CALLS, tool_of
+from statewatch.policy.bound import BoundRule, Tie
+from statewatch.policy.facts import CALLS
 from statewatch.policy.guards import word_breaches
 from statewatch.policy.inquiry import EachPart, Groups, Inquiry
 from statewatch.policy.rulebook import Binding
 from statewatch.policy.rules import Policy, Rule, is_glob
-from statewatch.policy.strays import word_strays
+from statewatch.policy.sharing import Demand, Selected, share_among_peers
 from statewatch.policy.upkeep import is_upkeep
 from statewatch.policy.wording import capped, record_order
 
@@ -22,14 +22,15 @@ Instance = tuple[Tie | None, str]  # one repetition of a rule: its `for_each` ta
 _ONLY: Instance = (None, "")
 
 
-class _Match(NamedTuple):
-    bound: BoundRule
-    change: Change
-    faults: Sequence[Fault]
+class Account(NamedTuple):
+    """What one policy makes of a change that it sees, and does not wholly account for."""
+
+    rule: Rule | None  # one that selects it, if any does
+    columns: Collection[int]  # those of an update that none of its rules names
 
 
 class Expectations:
-    """One closed policy. Call `select`, `look_for_untouched` and `conclude`, settling between."""
+    """Call `select`, `look_for_untouched` and `conclude`, settling between."""
 
     def __init__(self, inquiry: Inquiry, binding: Binding, policy: Policy, groups: Groups) -> None:
         self._inquiry, self._binding, self._policy = inquiry, binding, policy
@@ -39,7 +40,7 @@ class Expectations:
         }
         self._candidates: dict[BoundRule, list[Change]] = {}
         self._parts: dict[Rule, list[EachPart]] = {}
-        self._matches: dict[Rule, dict[Instance, dict[int, _Match]]] = {}
+        self._matches: dict[Rule, dict[Instance, dict[int, Selected]]] = {}
         self._untouched: Counter[tuple[Rule, Instance]] = Counter()
 
     @property
@@ -84,7 +85,7 @@ class Expectations:
         found = self._matches.setdefault(rule, {})
         if not (bound.needs_sql or rule.conditional or rule.check or bound.compared):
             matches = {
-                id(c): _Match(bound, c, bound.faults(c) if bound.values else ()) for c in changes
+                id(c): Selected(bound, c, bound.faults(c) if bound.values else ()) for c in changes
             }
             found.setdefault(_ONLY, {}).update(matches)
             return
@@ -92,7 +93,7 @@ class Expectations:
         def read(tie: Tie | None, rows: list[Row]) -> None:
             for row in rows:
                 change = changes[int(row[0] or 0) - 1]
-                match = _Match(bound, change, bound.faults(change, row[2:]))
+                match = Selected(bound, change, bound.faults(change, row[2:]))
                 found.setdefault((tie, row[1] or ""), {})[id(change)] = match
 
         for tie, each in self._each_parts(rule):
@@ -136,55 +137,28 @@ class Expectations:
             statement = self._binding.once(("live", bound, tie), build)
             self._inquiry.ask(rule, statement, partial(read, tie), touched, each)
 
-    def conclude(self) -> None:
+    def demands(self, intent: int) -> list[Demand]:
+        return [
+            Demand(rule, selected, intent)
+            for rule, found in self._matches.items()
+            if rule not in self._inquiry.failed
+            for selected in found.values()
+        ]
+
+    def conclude(self, *, worded: bool) -> None:
+        """Settle what each rule selects and, if `worded`, report the rules that are not met."""
         failed = self._inquiry.failed
         self._matches = {rule: found for rule, found in self._matches.items() if rule not in failed}
         for rule in list(self._matches):
             if rule.peers and rule is rule.peers[0] and failed.isdisjoint(rule.peers):
-                self._share_out(rule.peers)
+                offered = [self._matches.setdefault(peer, {}) for peer in rule.peers]
+                selected = [found.setdefault(_ONLY, {}) for found in offered]
+                share_among_peers(list(map(Demand, rule.peers, selected)))
         for rule, found in self._matches.items():
-            if failed.isdisjoint(rule.peers):
+            if worded and failed.isdisjoint(rule.peers):
                 self._word_rule(rule, found)
-        self._close_world()
 
-    def _share_out(self, peers: Sequence[Rule]) -> None:
-        """Give each insert to one of the rules, since it cannot be what all of them ask for."""
-        offered = {rule: self._matches.setdefault(rule, {}).get(_ONLY, {}) for rule in peers}
-        changes = sorted((m.change for m in offered[peers[0]].values()), key=lambda c: repr(c.row))
-        owner: dict[int, Rule] = {}
-        taken: dict[Rule, dict[int, _Match]] = {rule: {} for rule in peers}
-
-        def give(rule: Rule, record: int) -> None:
-            if record in owner:
-                del taken[owner[record]][record]
-            owner[record], taken[rule][record] = rule, offered[rule][record]
-
-        def place(record: int, room: dict[Rule, int], tried: set[Rule]) -> bool:
-            """Find a rule that the insert satisfies, moving another on if that makes room."""
-            fitting = [r for r in peers if r not in tried and not offered[r][record].faults]
-            tried.update(fitting)
-            for rule in sorted(fitting, key=lambda rule: len(taken[rule]) >= room[rule]):
-                others = list(taken[rule])
-                if len(others) < room[rule] or any(place(one, room, tried) for one in others):
-                    give(rule, record)
-                    return True
-            return False
-
-        least = {rule: rule.least for rule in peers}
-        most = {rule: len(changes) if rule.most is None else rule.most for rule in peers}
-        for room in (least, most):
-            for record in [id(change) for change in changes if id(change) not in owner]:
-                place(record, room, set())
-        for record in [id(change) for change in changes if id(change) not in owner]:
-            # What is left is a wrong try at an insert that is still owed, or else one too many.
-            def distance(rule: Rule, record: int = record) -> tuple[bool, int]:
-                return len(taken[rule]) >= rule.least, len(offered[rule][record].faults)
-
-            give(min(peers, key=distance), record)
-        for rule in peers:
-            self._matches[rule][_ONLY] = taken[rule]
-
-    def _word_rule(self, rule: Rule, found: dict[Instance, dict[int, _Match]]) -> None:
+    def _word_rule(self, rule: Rule, found: dict[Instance, dict[int, Selected]]) -> None:
         inquiry, wording = self._inquiry, self._inquiry.wording
         matches = [match for selected in found.values() for match in selected.values()]
         word_breaches(inquiry, rule, [(m.change, fault) for m in matches for fault in m.faults])
@@ -219,8 +193,12 @@ class Expectations:
         wording, each = self._inquiry.wording, self._each(rule, instance)
         return wording.record(each) if each else instance[1] and wording.query_row(instance[1])
 
-    def _close_world(self) -> None:
-        inquiry, policy = self._inquiry, self._policy
+    def limits_tool(self, tool: str) -> bool:
+        return self._binding.table(CALLS).world(self._policy).limits_tool(tool)
+
+    def unaccounted(self) -> dict[int, Account]:
+        """By the id of each change. Call it after `conclude`."""
+        inquiry = self._inquiry
         selecting: dict[int, list[BoundRule]] = {}
         for found in self._matches.values():
             for selected in found.values():
@@ -233,30 +211,22 @@ class Expectations:
             if bound.rule in inquiry.failed
             for change in changes
         }
-        strays: list[Change] = []
-        columns: dict[Rule, list[tuple[Change, int]]] = {}
+        accounts = {}
         for table, changes in self._visible.items():
-            view, world = (
-                self._binding.view(policy, table),
-                self._binding.table(table).world(policy),
-            )
+            view = self._binding.view(self._policy, table)
             for change in changes:
-                bounds = selecting.get(id(change))
+                bounds, is_update = selecting.get(id(change)), change.op == "update"
                 if id(change) in doubtful:
                     continue
                 if not bounds:
-                    if table is not CALLS or world.limits_tool(tool_of(change)):
-                        strays.append(change)
-                elif change.op == "update" and all(b.columns is not None for b in bounds):
-                    for at in view.updated(change):
-                        named = any(at in (bound.columns or ()) for bound in bounds)
-                        if not named and not is_upkeep(view.table, change, at, inquiry.facts.run):
-                            rule = min((b.rule for b in bounds), key=lambda rule: rule.name)
-                            columns.setdefault(rule, []).append((change, at))
-        word_strays(inquiry, policy, strays)
-        for rule, cells in columns.items():
-            inquiry.judgement.findings += capped(
-                cells,
-                lambda cell: (record_order(cell[0]), cell[1]),
-                partial(lambda rule, cell: inquiry.wording.stray_column(rule, *cell), rule),
-            )
+                    accounts[id(change)] = Account(None, view.updated(change) if is_update else ())
+                elif is_update and all(bound.columns is not None for bound in bounds):
+                    columns = [
+                        at
+                        for at in view.updated(change)
+                        if not any(at in (bound.columns or ()) for bound in bounds)
+                        and not is_upkeep(view.table, change, at, inquiry.facts.run)
+                    ]
+                    rule = min((bound.rule for bound in bounds), key=lambda rule: rule.name)
+                    accounts[id(change)] = Account(rule, columns)
+        return accounts

@@ -1,7 +1,7 @@
 """What policy SQL can see of a run, besides the rows that it is about."""
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from statewatch.core.model import Call, Run
 from statewatch.core.records import Change, Column, Table
 from statewatch.core.redaction import Redaction
 from statewatch.policy.literals import JSON_TYPES, as_text
+from statewatch.policy.rules import Policy
 
 # A call is judged as an insert into this table, so that rules treat calls and changes alike.
 CALLS = Table(
@@ -125,21 +126,32 @@ class Facts:
     """For one judgement. Each part is worked out only if some SQL mentions it."""
 
     def __init__(
-        self, run: Run, log: ChangeLog, call: Call | None, pending: Sequence[Change]
+        self,
+        run: Run,
+        intents: Mapping[Policy, Mapping[str, Any]],
+        log: ChangeLog,
+        call: Call | None,
+        pending: Sequence[Change],
     ) -> None:
         self.run = run
+        self._intents = intents  # by the policies that they brought
         self.call = call  # the one that is being judged, or whose commit is
         self._log = log
         self._pending = pending  # the changes of the commit that is being judged
 
-    def unset(self, params: Iterable[str]) -> list[str]:
-        given = self.run.params
-        return sorted(p for p in params if given.get(p) is None and p not in ("now", "reply"))
+    def unset(self, policy: Policy, params: Iterable[str]) -> list[str]:
+        needed = (name for name in params if name not in ("now", "reply"))
+        return sorted(name for name in needed if self._given(policy, name) is None)
 
-    def param(self, name: str, kind: str) -> str | None:
+    def _given(self, policy: Policy, name: str) -> Any:
+        """The param of the intent that brought the policy, or else the run's."""
+        value = self._intents.get(policy, {}).get("params", {}).get(name)
+        return self.run.params.get(name) if value is None else value
+
+    def param(self, policy: Policy, name: str) -> str | None:
         if name == "reply":
             return self.run.reply and self.run.reply.replace("\0", "\ufffd")
-        value = self.run.params.get(name)
+        value, kind = self._given(policy, name), policy.params[name]
         return self.run.started_at.isoformat() if value is None else param_text(kind, value)
 
     @cached_property

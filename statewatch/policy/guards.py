@@ -87,7 +87,11 @@ class Guards:
         statement = binding.once(("screen", bounds), partial(statements.screening, bounds))
         # A deleted record fails a `computed` whatever SQL makes of it.
         deleted = any(b.compared for b in bounds) and any(c.after is None for c in subjects)
-        if deleted or self._inquiry.facts.unset(statement.params):
+        if (
+            deleted
+            or self._inquiry.blind
+            or self._inquiry.facts.unset(bounds[0].rule.policy, statement.params)
+        ):
             one_by_one()
         else:
             self._inquiry.screen(statement, subjects, one_by_one)

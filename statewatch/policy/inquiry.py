@@ -51,6 +51,9 @@ class Inquiry:
         self.facts, self.wording, self.reader = facts, wording, reader
         self.judgement = Judgement()
         self.failed: set[Rule] = set()
+        # When the past is judged: the rules for which the tables cannot be shown as they were.
+        self.blind: Sequence[Rule] = ()
+        self.strays: set[int] = set()  # the ids of the changes that were found to be extra
         self._waiting: list[_Asked] = []
         self._screens: list[_Screen] = []
 
@@ -72,8 +75,10 @@ class Inquiry:
         """Whether the rule has what it needs. If not, that is recorded."""
         if tie and tie.problems:
             self.report(tie.problems)
-        if rule.params and (unset := self.facts.unset(rule.params)):
+        if rule.params and (unset := self.facts.unset(rule.policy, rule.params)):
             self.fail(rule, f"the run has no value for the param {', '.join(unset)}")
+        if rule in self.blind:
+            self.fail(rule, "its intent came after the run had changed what it may read")
         return rule not in self.failed
 
     def each_parts(
@@ -147,10 +152,19 @@ class Inquiry:
                 asked.then(rows)
 
     def close(self) -> Judgement:
+        if self.facts.run.intent_lists:
+            drop_repeats(self.judgement)
         findings = self.judgement.findings
         if len(findings) > 1:
             findings.sort(key=lambda f: (_KINDS.index(f.kind), f.policy, f.rule))
         return self.judgement
+
+
+def drop_repeats(judgement: Judgement) -> None:
+    """Two intents that brought the same rule need not both say the same."""
+    judgement.findings = list({repr(each): each for each in judgement.findings}.values())
+    judgement.errors = list(dict.fromkeys(judgement.errors))
+    judgement.approvals = list({need.fingerprint: need for need in judgement.approvals}.values())
 
 
 def _lost_to(error: QueryFailed, batch: Sequence[_Asked]) -> list[Rule]:

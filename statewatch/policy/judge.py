@@ -6,19 +6,23 @@ from dataclasses import replace
 from typing import Any
 
 from statewatch.core.errors import BadInput
-from statewatch.core.model import Call, Run
+from statewatch.core.model import ApprovalNeed, Call, IntentList, Run, Unjudged
 from statewatch.core.records import Catalog, Change, Table
 from statewatch.core.redaction import Redaction
-from statewatch.policy.expecting import Expectations
+from statewatch.policy.closing import Closing
+from statewatch.policy.coalitions import Coalition
 from statewatch.policy.facts import CALLS, ChangeLog, Facts, call_as_change
 from statewatch.policy.guards import Guards
-from statewatch.policy.inquiry import Groups, Inquiry
+from statewatch.policy.hindsight import PastStep, Rewound, steps_before
+from statewatch.policy.inquiry import Groups, Inquiry, drop_repeats
+from statewatch.policy.intents import Intent, Intents
 from statewatch.policy.literals import JSON_TYPES
 from statewatch.policy.overlaps import Overlaps
 from statewatch.policy.reader import Judgement, Reader
 from statewatch.policy.rulebook import Binding, by_table
+from statewatch.policy.rules import INTENTS, Rule
 from statewatch.policy.sets import PolicySet
-from statewatch.policy.strays import Strays, Tallies
+from statewatch.policy.strays import Strays, Tallies, TouchedView
 from statewatch.policy.wording import Wording
 
 
@@ -31,7 +35,7 @@ class Judge:
     def __init__(
         self, policies: PolicySet, run: Run, catalog: Callable[[], Catalog], redaction: Redaction
     ) -> None:
-        self._policies, self._run = policies, run
+        self._intents, self._run = Intents(policies), run
         self._catalog, self._redaction = catalog, redaction
         self._tallies = Tallies()
         self._log = ChangeLog()
@@ -39,22 +43,33 @@ class Judge:
         self.exercised: set[tuple[str, str]] = set()
 
     @property
+    def policies(self) -> PolicySet:
+        """The run's own, and those that its intents have brought."""
+        return self._intents.policies
+
+    @property
     def orders_commits(self) -> bool:
         """Whether a commit's judgement can depend on the run's earlier commits to other records."""
-        return any(book.orders_commits for book in self._policies.rulebooks)
+        return any(book.orders_commits for book in self.policies.rulebooks)
 
     def check_params(self, params: Mapping[str, Any]) -> None:
-        """Refuse a list or an object for a param whose type holds one value."""
-        for name, value in params.items():
-            for policy in self._policies.policies if isinstance(value, list | dict) else ():
-                kind = policy.params.get(name, "jsonb").lower()
-                if kind not in JSON_TYPES and not (kind.endswith("]") and isinstance(value, list)):
-                    raise BadInput(f"the param {name} must be one value of type {kind}")
+        _check_params(params, self.policies)
+
+    def follow(self, stated: IntentList, loaded: PolicySet) -> None:
+        """Judge by these intents from here on, with the policies that `loaded` has for them.
+
+        Raises BadInput, and then nothing has changed.
+        """
+        intents = self._intents.after(stated, loaded, self._run)
+        for intent in intents.current or ():
+            _check_params({**self._run.params, **intent.params}, intent.policies)
+        self._intents, self._tallies = intents, Tallies()
+        self._tally(self._run.changes.by_record)
 
     async def call(self, call: Call, reader: Reader) -> Judgement:
         """Judge a call, which is in `run.calls` already, before it is forwarded."""
         inquiry = self._inquiry(reader, call)
-        for policy in self._policies.refusing_tool(call.tool):
+        for policy in self.policies.refusing_tool(call.tool):
             inquiry.judgement.findings.append(inquiry.wording.refused_tool(policy, call.tool))
         guards = Guards(inquiry, self._redaction, self._net_groups)
         for binding in self._bindings():
@@ -74,6 +89,8 @@ class Judge:
         more for screens. None of them returns a row if all is well.
         """
         inquiry, bindings = self._inquiry(reader, call, changes), self._bindings()
+        coalitions = self._intents.coalitions
+        inquiry.judgement.intent_lists = len(self._run.intent_lists)
         if not changes or not bindings:
             return inquiry.close()
         groups = by_table(changes)
@@ -91,14 +108,10 @@ class Judge:
             for rule in binding.book.assertions:
                 if not rule.at_end:
                     guards.judge_assertion(binding, rule)
-        strays = None
-        if any(binding.book.closed_early for binding in bindings):
-            strays = Strays(inquiry, self._tallies, self._run.changes.preview(changes))
-            for binding in bindings:
-                strays.judge(binding)
+        closed = self._strays(inquiry, coalitions, changes)
         await inquiry.settle()
         guards.conclude(changes)
-        if strays:
+        for strays in closed:
             strays.conclude()
         return inquiry.close()
 
@@ -135,7 +148,7 @@ class Judge:
         """Whether a rule's SQL may read one of these tables. A view or a function may read any."""
         known = {table.relation for table in self._catalog().tables.values()}
         relations = {table.relation for table in tables}
-        for book in self._policies.rulebooks:
+        for book in self.policies.rulebooks:
             for each in book.rules:
                 if (each.policy.name, each.name) == (policy, rule):
                     named = {name.rpartition(".")[2] for name in each.live_tables}
@@ -145,8 +158,10 @@ class Judge:
 
     def keep(self, changes: Sequence[Change], judgement: Judgement) -> None:
         """The commit went through. Call this just before `run.changes.add(changes)`."""
-        if counting := [binding for binding in self._bindings() if binding.book.counting]:
-            self._tallies.keep(counting, self._run.changes.preview(changes))
+        if any(book.counting for book in self.policies.rulebooks):
+            self._tally(self._run.changes.preview(changes))
+        for stated in self._run.intent_lists[judgement.intent_lists :]:  # they came meanwhile
+            stated.kept = sum(decision.kept for decision in self._run.decisions) + 1
 
     async def end(self, reader: Reader) -> Judgement:
         """Judge the run as it stands. Breaches of `require` at earlier commits are not repeated."""
@@ -163,12 +178,42 @@ class Judge:
 
         judgement = await self._judge_net(inquiry, self._run.changes)
         await overlaps.weigh(judgement, judging)
+        for intent in self._intents.every:
+            await self._judge_past(intent, reader, judgement)
         return judgement
+
+    async def _judge_past(self, intent: Intent, reader: Reader, judgement: Judgement) -> None:
+        """Add what the intent's `require`, `approve` and `tools` say of all that came before it."""
+        policies = intent.policies.policies
+        rules = [rule for policy in policies for rule in policy.rules if rule.is_guard]
+        if not rules and all(policy.tools is None for policy in policies):
+            return
+        decisions = self._run.decisions
+        said = {repr(finding) for made in decisions if made.kept for finding in made.findings}
+        asked = {need.fingerprint for made in decisions if made.approvals for need in made.needs}
+        enforcing = {policy.name for policy in policies if policy.mode == "enforce"}
+        for step in steps_before(self._run, intent.stated):
+            past = await self._judge_step(intent, step, rules, reader)
+            judgement.findings += [each for each in past.findings if repr(each) not in said]
+            judgement.errors += past.errors
+            if isinstance(step.what, Call) or not self._run.rehearse:
+                needs = (need for need in past.approvals if need.policy in enforcing)
+                judgement.errors += [_unapproved(n) for n in needs if n.fingerprint not in asked]
+        drop_repeats(judgement)
+
+    async def _judge_step(
+        self, intent: Intent, step: PastStep, rules: Sequence[Rule], reader: Reader
+    ) -> Judgement:
+        then = Judge(PolicySet(), step.run, self._catalog, self._redaction)
+        then._intents = Intents.guarding(intent)
+        rewound = Rewound(reader, self._catalog(), rules, step.later)
+        if isinstance(step.what, Call):
+            return await then.call(step.what, rewound)
+        return await then.commit(step.what.changes, rewound, step.what.call)
 
     async def _judge_net(self, inquiry: Inquiry, changes: Iterable[Change]) -> Judgement:
         groups = by_table(changes) | self._call_group()
         guards = Guards(inquiry, self._redaction, lambda: groups)
-        closed = []
         for binding in self._bindings():
             inquiry.report(binding.problems)
             for table, subjects in groups.items():
@@ -177,25 +222,42 @@ class Judge:
             for rule in binding.book.assertions:
                 if rule.at_end:
                     guards.judge_assertion(binding, rule)
-            closed += [Expectations(inquiry, binding, p, groups) for p in binding.book.closed]
-        for expectations in closed:
-            expectations.select()
+        closed = [Closing(inquiry, c, self._catalog(), groups) for c in self._intents.coalitions]
+        for closing in closed:
+            closing.select()
         await inquiry.settle()
-        for expectations in closed:
-            expectations.look_for_untouched()
+        for closing in closed:
+            closing.fill_shortfalls()
         await inquiry.settle()
         guards.conclude()
-        for expectations in closed:
-            expectations.conclude()
-            self.exercised.update((rule.policy.name, rule.name) for rule in expectations.exercised)
-        if any(decision.errors for decision in self._run.decisions):
+        for closing in closed:
+            closing.conclude()
+            self.exercised.update((rule.policy.name, rule.name) for rule in closing.exercised)
+        if errors := [error for decision in self._run.decisions for error in decision.errors]:
             inquiry.judgement.final_for = {
                 (rule.policy.name, rule.name)
-                for book in self._policies.rulebooks
+                for book in self.policies.rulebooks
                 for rule in book.rules
                 if rule.section in ("expect", "allow")
-            }
+            } | {(error.policy, error.rule) for error in errors if error.policy == INTENTS}
         return inquiry.close()
+
+    def _strays(
+        self, inquiry: Inquiry, coalitions: Sequence[Coalition], changes: Sequence[Change]
+    ) -> list[Strays]:
+        early = [each for each in coalitions if not all(p.holds_runs for p in each.binding)]
+        if not early:
+            return []
+        touched, catalog = self._run.changes.preview(changes), self._catalog()
+        groups = by_table(filter(None, touched.values()))
+        closed = [Strays(inquiry, each, catalog, self._tallies, touched) for each in early]
+        for strays in closed:
+            strays.judge(groups)
+        return closed
+
+    def _tally(self, touched: TouchedView) -> None:
+        counting = [binding for binding in self._bindings() if binding.book.counting]
+        self._tallies.keep(counting, touched)
 
     async def _lock(self, guards: Guards, bindings: Sequence[Binding], groups: Groups) -> None:
         real = {table: changes for table, changes in groups.items() if not table.virtual}
@@ -211,18 +273,36 @@ class Judge:
     def _inquiry(
         self, reader: Reader, call: Call | None, pending: Sequence[Change] = ()
     ) -> Inquiry:
-        facts = Facts(self._run, self._log, call, pending)
-        return Inquiry(facts, Wording(self._run, self._redaction), reader)
+        run, intents = self._run, self._intents.by_policy
+        facts = Facts(run, intents, self._log, call, pending)
+        inquiry = Inquiry(facts, Wording(run, intents, self._redaction), reader)
+        if isinstance(reader, Rewound):
+            inquiry.blind = reader.blind
+        return inquiry
 
     def _bindings(self) -> list[Binding]:
         catalog = self._catalog()
-        return [book.bind(catalog) for book in self._policies.rulebooks]
+        return [book.bind(catalog) for book in self.policies.rulebooks]
 
     def _net_groups(self) -> Groups:
         return by_table(self._run.changes) | self._call_group()
 
     def _call_group(self) -> Groups:
         """A call that failed or was refused did not do its job, so selectors pass it over."""
-        if not any(book.selects_calls for book in self._policies.rulebooks):
+        if not any(book.selects_calls for book in self.policies.rulebooks):
             return {}
         return by_table(call_as_change(call) for call in self._run.calls if not call.is_error)
+
+
+def _check_params(params: Mapping[str, Any], policies: PolicySet) -> None:
+    """Refuse a list or an object for a param whose type holds one value."""
+    for name, value in params.items():
+        for policy in policies.policies if isinstance(value, list | dict) else ():
+            kind = policy.params.get(name, "jsonb").lower()
+            if kind not in JSON_TYPES and not (kind.endswith("]") and isinstance(value, list)):
+                raise BadInput(f"the param {name} must be one value of type {kind}")
+
+
+def _unapproved(need: ApprovalNeed) -> Unjudged:
+    text = f"Rule {need.rule} of policy {need.policy} came with an intent, too late to ask anyone: "
+    return Unjudged(text + need.summary, need.policy, need.rule)

@@ -54,6 +54,8 @@ class Judgement:
     approvals: list[ApprovalNeed] = field(default_factory=list)
     # At a run's end: the (policy, rule) of each rule on which this has the last word.
     final_for: Collection[tuple[str | None, str | None]] = ()
+    # Of a commit: how many lists of intents the run had been given when it was judged.
+    intent_lists: int = 0
 
     @property
     def is_clear(self) -> bool:

@@ -37,10 +37,11 @@ def by_table(changes: Iterable[Change]) -> dict[Table, list[Change]]:
 
 class Rulebook:
     def __init__(self, policies: Sequence[Policy]) -> None:
+        self.policies = policies
         self.rules = [rule for policy in policies for rule in policy.rules]
         self.closed = [policy for policy in policies if policy.closed]
         # Those whose `extra` is judged at each commit too.
-        self.closed_early = [p for p in self.closed if (p.mode, p.commit) != ("enforce", "per_run")]
+        self.closed_early = [p for p in self.closed if not p.holds_runs]
         self.assertions = [rule for rule in self.rules if not rule.selector]
         self.locks = [rule for rule in self.rules if rule.lock and rule.policy.mode == "enforce"]
         self.owed = [rule for rule in self.rules if rule.section == "expect"]

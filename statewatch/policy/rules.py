@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from statewatch.policy.schema import Commit, Mode
 Section = Literal["expect", "allow", "require", "approve"]
 
 REQUEST = "request"  # the policy that comes with a run
+INTENTS = "run.intents"  # the policy of an intent that is an `expect`, and of `intents: []`
 CLOSED_WORLD = "closed-world"  # the rule of a finding about what no rule selects
 TOOLS = "tools"  # the rule of a finding about a call outside the `tools` list
 
@@ -93,6 +94,15 @@ class Rule:
         return "insert" in (self.selector.ops or ("insert",))
 
     @property
+    def is_guard(self) -> bool:
+        """Whether it is judged at each commit or call."""
+        return self.section in ("require", "approve") and not self.at_end
+
+    @property
+    def is_counted(self) -> bool:
+        return bool(self.least) or self.most is not None
+
+    @property
     def accepts_untouched(self) -> bool:
         """Whether records that were already right make up a shortfall."""
         return bool(self.least and self.selector and self.selector.tables and not self.selector.ops)
@@ -149,6 +159,19 @@ class Policy:
     tools: Sequence[str] | None = None
     closed: bool = False  # whatever no `expect` or `allow` rule selects is extra
     rules: tuple[Rule, ...] = ()
+
+    @property
+    def holds_runs(self) -> bool:
+        return (self.mode, self.commit) == ("enforce", "per_run")
+
+    def copy(self, commit: Commit) -> "Policy":
+        """One that is judged apart from this, since policies and rules go by their identity."""
+        twin = replace(self, commit=commit)
+        twins = {rule: replace(rule, policy=twin) for rule in self.rules}
+        for rule in twins.values():
+            rule.peers = [twins[peer] for peer in rule.peers]
+        twin.rules = tuple(twins.values())
+        return twin
 
     @cached_property
     def document(self) -> YamlDocument:

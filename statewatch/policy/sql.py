@@ -118,11 +118,10 @@ class Builder:
         return expression.sql(self._param)
 
     def _param(self, name: str) -> str:
-        kind = self._policy.params[name]
+        policy = self._policy
         self._params.add(name)
-        return (
-            f"({self.slot(('param', name), lambda given: given.facts.param(name, kind))}::{kind})"
-        )
+        slot = self.slot(("param", name), lambda given: given.facts.param(policy, name))
+        return f"({slot}::{policy.params[name]})"
 
     def current_call(self) -> str:
         """A join that gives `call` to SQL that is about no record."""

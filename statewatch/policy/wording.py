@@ -51,8 +51,16 @@ def _hidden_leaves(value: Any, redacted: Any) -> Iterator[str]:
 
 
 class Wording:
-    def __init__(self, run: Run, redaction: Redaction) -> None:
+    def __init__(
+        self, run: Run, intents: Mapping[Policy, Mapping[str, Any]], redaction: Redaction
+    ) -> None:
         self._run, self._redaction = run, redaction
+        self._intents = intents  # by the policies that they brought
+
+    @cached_property
+    def _all_params(self) -> list[Mapping[str, Any]]:
+        stated = (intent.get("params", {}) for intent in self._run.stated_intents)
+        return [self._run.params, *stated]
 
     @cached_property
     def _hidden_arguments(self) -> set[str]:
@@ -67,8 +75,9 @@ class Wording:
     @cached_property
     def _secrets(self) -> set[str]:
         """Redacted params and arguments, which a tool may have copied into any column."""
-        params = self._run.params
-        return {*_hidden_leaves(params, self._redaction.params(params)), *self._hidden_arguments}
+        return self._hidden_arguments.union(
+            *(_hidden_leaves(params, self._redaction.params(params)) for params in self._all_params)
+        )
 
     def _value(self, table: Table, position: int, text: str | None, hide: bool = False) -> Any:
         value = values.to_json(table.columns[position].base, text)
@@ -87,14 +96,14 @@ class Wording:
         """Whether what the SQL computes could be made from something that is redacted."""
         if not self._redaction:
             return False
-        params = {name: self._run.params.get(name) for name in expression.params}
+        used = [{name: given.get(name) for name in expression.params} for given in self._all_params]
         hidden = {table.columns[at].name for at in self._redaction.hidden(table)}
         return bool(
             expression.tables
             or expression.run_tables
-            or "reply" in params
+            or "reply" in expression.params
             or (expression.uses_call and self._hidden_arguments)
-            or self._redaction.params(params) != params
+            or any(self._redaction.params(params) != params for params in used)
             or (rule.for_each and expression.images & {"each", "each_old"})
             or any(
                 name in hidden or (hidden and name == WHOLE_ROW) for _, name in expression.columns
@@ -179,7 +188,7 @@ class Wording:
         return Finding("extra", policy.name, TOOLS, text, tool=tool)
 
     def surplus(self, rule: Rule, changes: Sequence[Change], most: int, each: str = "") -> Finding:
-        text = f"Expected at most {most} {_noun(rule, most)}{_condition(rule, each)}"
+        text = f"Expected at most {most} {_noun(rule, most)}{self._condition(rule, each)}"
         text += f", but found {len(changes)}: {self.records(changes)}."
         about = self._about(max(changes, key=record_order))
         return _finding("extra", rule, text, expected=most, actual=len(changes), **about)
@@ -199,10 +208,19 @@ class Wording:
             literals = [*bound.values, *(v for _, v in bound.compared if isinstance(v, Literal))]
             due[:0] = [_pairs(self._literals(bound.table, literals))] if literals else []
         least = f"{rule.least}" if rule.least == rule.most else f"at least {rule.least}"
-        text = f"Expected {least} {subject}{_condition(rule, each)}"
+        text = f"Expected {least} {subject}{self._condition(rule, each)}"
         text += f", with {', '.join(due)}" if due else ""
         text += f", but found {found or 'none'}."
         return _finding("missing", rule, text, expected=rule.least, actual=found, **about)
+
+    def _condition(self, rule: Rule, each: str) -> str:
+        text = f" where `{_short(rule.where.text)}`" if rule.where else ""
+        text += f" for {each}" if each else ""
+        intent = self._intents.get(rule.policy, {})
+        if "workflow" in intent:
+            params = _short(_pairs(self._redaction.params(intent.get("params", {}))))
+            text += f" for the intent {intent['workflow']}" + (f" ({params})" if params else "")
+        return text
 
     def approval(self, rule: Rule, changes: Sequence[Change]) -> str:
         def details(change: Change) -> str:
@@ -226,11 +244,6 @@ def _noun(rule: Rule, count: int) -> str:
         return f"successful call{plural} to {' or '.join(selector.tools)}"
     kinds = " or ".join(_PAST[op] for op in selector.ops)
     return f"{kinds} record{plural} in {' or '.join(selector.tables)}".lstrip()
-
-
-def _condition(rule: Rule, each: str) -> str:
-    where = rule.where
-    return (f" where `{_short(where.text)}`" if where else "") + (f" for {each}" if each else "")
 
 
 def _led(rule: Rule, text: str) -> str:

@@ -3,10 +3,18 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from statewatch.config.settings import Settings
-from statewatch.core.model import UNATTRIBUTED, Call, Decision, Origin, Run, valid_traceparent
+from statewatch.core.model import (
+    UNATTRIBUTED,
+    Call,
+    Decision,
+    IntentList,
+    Origin,
+    Run,
+    valid_traceparent,
+)
 from statewatch.core.records import Catalog
 from statewatch.core.redaction import Redaction
 from statewatch.policy import Judge, PolicySet
@@ -50,6 +58,7 @@ class Context:
             return None  # nobody ends such a run on purpose, so its job may go on
         everywhere = self.enforcing(self.policies.for_workflow(UNATTRIBUTED))
         own = self.enforcing(self.policies.for_workflow(run.workflow)) - everywhere
+        own |= self.enforcing(self.policies).intersection(run.policies) - everywhere  # by intents
         if not (own or run.per_run or (run.request or {}).get("mode") == "enforce"):
             return None
         ended = "was abandoned" if run.ending == "abandoned" else "has ended"
@@ -63,13 +72,29 @@ class Context:
         workflow = UNATTRIBUTED if ended.origin == "api" else ended.workflow
         run = Run(new_id("r"), self.settings.agent, workflow, origin, dict(ended.params))
         run.request, run.traceparent = ended.request, valid_traceparent(traceparent)
+        run.metadata = dict(ended.metadata)
+        run.intent_lists = [replace(stated, calls=0, kept=0) for stated in ended.intent_lists]
         return self.bring_to_life(run, policies)
 
-    def bring_to_life(self, run: Run, policies: PolicySet) -> LiveRun:
+    def bring_to_life(
+        self, run: Run, policies: PolicySet, loaded: PolicySet | None = None
+    ) -> LiveRun:
+        """`policies` are the run's own. Those of its intents come from `loaded`, or today's."""
+        judge = Judge(policies, run, self._catalog, self.redaction)
+        live = LiveRun(run, loaded or self.policies, judge, self.enforcing(policies))
         run.policies = [policy.name for policy in policies.policies]
         run.policy_digest = policies.digest
-        judge = Judge(policies, run, self._catalog, self.redaction)
-        return LiveRun(run, policies, judge, self.enforcing(policies))
+        for stated in run.intent_lists:
+            self.follow(live, stated)
+        return live
+
+    def follow(self, live: LiveRun, stated: IntentList) -> None:
+        """Put a list of intents in force. Raises BadInput, and then nothing has changed."""
+        live.judge.follow(stated, live.loaded)
+        run, policies = live.run, live.policies
+        live.enforcing = self.enforcing(policies)
+        run.policies = list(dict.fromkeys(policy.name for policy in policies.policies))
+        run.policy_digest = policies.digest
 
     def _catalog(self) -> Catalog:
         return self.database.catalog

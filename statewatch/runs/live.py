@@ -26,10 +26,11 @@ class Phase(enum.IntEnum):
 
 class LiveRun:
     def __init__(
-        self, run: Run, policies: PolicySet, judge: Judge, enforcing: frozenset[str]
+        self, run: Run, loaded: PolicySet, judge: Judge, enforcing: frozenset[str]
     ) -> None:
         self.run = run
-        self.policies = policies
+        # All that were in force when it began. Its intents take their policies from these.
+        self.loaded = loaded
         self.judge = judge
         # The names of the policies that may refuse.
         self.enforcing = enforcing
@@ -60,6 +61,10 @@ class LiveRun:
         self.premises = Premises()
         # The changes of each commit that is being decided, by an event that is set when it is.
         self._deciding: dict[asyncio.Event, Sequence[Change]] = {}
+
+    @property
+    def policies(self) -> PolicySet:
+        return self.judge.policies
 
     @property
     def is_open(self) -> bool:

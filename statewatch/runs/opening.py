@@ -7,9 +7,10 @@ from difflib import get_close_matches
 from typing import Any
 
 from statewatch.core.errors import BadInput
-from statewatch.core.model import Origin, Run, valid_traceparent
+from statewatch.core.model import IntentList, Origin, Run, valid_traceparent
 from statewatch.policy import PolicySet
 from statewatch.runs.context import Context, new_id
+from statewatch.runs.intents import merged_metadata, read_intents
 from statewatch.runs.live import LiveRun
 
 DEFAULT_WORKFLOW = "default"
@@ -27,6 +28,8 @@ class RunRequest:
     traceparent: str | None = None
     request: Mapping[str, Any] | None = None  # `expect`, with `ignore`, `mode` and `commit`
     outside_tools: Sequence[str] | None = None  # if given, other tools with outside effects fail
+    intents: Any = None  # this and `metadata` are as they were given, and yet to be checked
+    metadata: Any = None
 
 
 def prepare(
@@ -53,11 +56,16 @@ def prepare(
         request=request.request,
         traceparent=valid_traceparent(request.traceparent),
     )
+    if request.metadata is not None:
+        run.metadata = merged_metadata({}, request.metadata)
+    if request.intents is not None:
+        intents = read_intents(request.intents, context, context.policies)
+        run.intent_lists.append(IntentList(intents, at_opening=True))
     live = context.bring_to_life(run, policies)
     live.judge.check_params(run.params)
     live.outside_tools = request.outside_tools
     if context.new_hold:
-        holding = holding_policy(policies, live.enforcing)
+        holding = holding_policy(live.policies, live.enforcing)
         if holding and origin != "api":
             raise BadInput(
                 f"The policy {holding} holds each run in one transaction, so the run must be "

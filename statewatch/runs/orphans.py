@@ -10,7 +10,7 @@ import structlog
 from statewatch.core import sqlstates
 from statewatch.core.errors import BadInput
 from statewatch.core.model import Run, Unjudged
-from statewatch.core.redaction import is_redacted
+from statewatch.core.redaction import has_hash
 from statewatch.policy import parse_policies
 from statewatch.policy.reader import Judgement
 from statewatch.runs import endings
@@ -46,10 +46,11 @@ async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) ->
 
 
 def _revived(context: Context, run: Run, policy_texts: Sequence[str]) -> LiveRun:
-    policies = parse_policies(policy_texts)
+    loaded = parse_policies(policy_texts)
+    policies = loaded.for_workflow(run.workflow)
     if run.request is not None and all(policy.name != "request" for policy in policies.policies):
         policies = policies.with_request(run.request)
-    live = context.bring_to_life(run, policies)
+    live = context.bring_to_life(run, policies, loaded)
     live.is_orphan = True
     return live
 
@@ -67,4 +68,4 @@ async def _judge_patiently(context: Context, live: LiveRun) -> Judgement:
 
 def _has_hashes(run: Run) -> bool:
     cells = (value for change in run.changes for value in change.row)
-    return any(map(is_redacted, chain(run.params.values(), cells)))
+    return any(map(has_hash, chain(run.params.values(), run.stated_intents, cells)))

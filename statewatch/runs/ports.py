@@ -24,7 +24,8 @@ class Store(Protocol):
     async def open_run(self, run: Run) -> None:
         """Durably claim the id under this sidecar's lease. Raises Conflict or Unavailable."""
 
-    def note_params(self, run: Run) -> None: ...
+    def note_params(self, run: Run) -> None:
+        """The run's params, metadata and latest intents, after a change to any of them."""
 
     def note_messages(self, run: Run, unchanged: int) -> None:
         """The run's dialogue is new after its first `unchanged` utterances."""

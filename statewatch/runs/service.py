@@ -17,6 +17,7 @@ from statewatch.runs.attribution import Attribution, Claim
 from statewatch.runs.calls import Calls
 from statewatch.runs.commits import Commits
 from statewatch.runs.context import Context, new_id
+from statewatch.runs.intents import merged_metadata, state_intents
 from statewatch.runs.live import LiveRun, Phase
 from statewatch.runs.opening import DEFAULT_WORKFLOW, RunRequest, prepare
 from statewatch.runs.ports import Captured, PendingCommit
@@ -114,7 +115,10 @@ class Runs:
             raise Conflict(f"Run {run_id} has ended.")
         return run
 
-    async def set_params(self, run_id: str, params: Mapping[str, Any]) -> Run:
+    async def amend(
+        self, run_id: str, params: Mapping[str, Any], *, intents: Any = None, metadata: Any = None
+    ) -> Run:
+        """Set params, replace the intents and add to the metadata: all of that, or nothing."""
         run = await self.live(run_id)
         for name, value in params.items():
             known = run.params.get(name)
@@ -124,9 +128,16 @@ class Runs:
         live.judge.check_params(params)
         new = {name: value for name, value in params.items() if run.params.get(name) is None}
         self.context.sizes.add_params(run, new)
+        merged = run.metadata if metadata is None else merged_metadata(run.metadata, metadata)
+        restated = intents is not None and state_intents(self.context, live, intents)
         live.last_active = time.monotonic()
-        run.params.update(params)
-        self.context.store.note_params(run)
+        if params or restated or merged != run.metadata:
+            run.params.update(params)
+            run.metadata = merged
+            self.context.store.note_params(run)
+        if restated:  # a sidecar that took the run over without them could pass it
+            with suppress(Unavailable):
+                await self.context.store.flush()
         return run
 
     async def add_messages(self, run_id: str, said: Sequence[Said]) -> Run:
@@ -148,9 +159,12 @@ class Runs:
         cost_usd: Decimal | None = None,
         *,
         said: Sequence[Said] = (),
+        intents: Any = None,
     ) -> Run:
         live = self.registry.get(run_id)
         if live and live.is_open:
+            if intents is not None and state_intents(self.context, live, intents):
+                self.context.store.note_params(live.run)
             dialogues.add_messages(self.context, live, said)
             live.run.reply, live.run.cost_usd = reply, cost_usd
             self.end(live, ending)

@@ -40,6 +40,7 @@ class Sizes:
     def open(self, run: Run) -> None:
         """Raises LimitExceeded. A run that a call or a write names is always opened."""
         size = _RUN_BYTES + weight_of([run.params, run.request, run.task, run.model])
+        size += weight_of([run.stated_intents, run.metadata])
         if run.origin == "api":
             self._demand(_Account(), size)
         self._accounts[run] = _Account()
@@ -138,6 +139,7 @@ class Sizes:
 def weight_of_run(run: Run) -> int:
     """Of one that has ended, in bytes."""
     described: list[Any] = [run.params, run.request, run.task, run.model, run.reply]
+    described += [run.stated_intents, run.metadata]
     described += [utterance.text for utterance in run.messages]
     total = _RUN_BYTES + weight_of(described) + _weight_without_rows(run)
     total += sum(

@@ -29,6 +29,7 @@ from statewatch.core.model import (
 )
 from statewatch.core.tracing import is_sampled
 from statewatch.policy import PolicySet
+from statewatch.policy.rules import INTENTS
 from statewatch.runs.ports import Listener
 from statewatch.telemetry.series import OTHER, Label, Series, exemplar
 
@@ -178,7 +179,7 @@ class Metrics(Listener):
     def _causes(self, run: Run, decision: Decision) -> Iterator[tuple[str, str, str]]:
         """Each policy and rule behind a decision, with what that rule itself did."""
         refused = decision.decision != "would_block" and not decision.kept
-        observing = self._observing_in.get(run, self._observing)
+        observing = self._observing_in.get(run, self._observing) | {INTENTS}
         if run.request is not None and run.request.get("mode") != "enforce":
             observing |= {"request"}
         objections = [(finding.policy, finding.rule) for finding in decision.findings]
