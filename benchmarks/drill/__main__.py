@@ -7,7 +7,9 @@ import signal
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 from typing import Annotated
 
 import typer
@@ -17,6 +19,8 @@ from rich.table import Table
 
 from benchmarks.drill.aftermath import Aftermath, drill
 from benchmarks.drill.checks import CHECKS, Witnesses
+from benchmarks.drill.deployment import LEASE_SECONDS
+from benchmarks.drill.outsider import Blocked
 from statewatch.core.errors import StatewatchError
 from statewatch.demo.stack import own_the_process
 
@@ -25,9 +29,10 @@ _BREACHES_SHOWN = 5
 
 def summarize(aftermath: Aftermath, console: Console) -> int:
     """Print the result, and return the exit status."""
-    table = Table("fault", "times")
-    for fault, times in sorted(Counter(aftermath.faults).items()):
-        table.add_row(fault, str(times))
+    table, faults = Table("fault", "times", "mean seconds"), aftermath.faults
+    for fault, times in sorted(Counter(name for name, _ in faults.struck).items()):
+        seconds = sum(seconds for name, seconds in faults.struck if name == fault)
+        table.add_row(fault, str(times), f"{seconds / times:.1f}")
     console.print(table)
 
     seen = Witnesses(aftermath)
@@ -41,6 +46,7 @@ def summarize(aftermath: Aftermath, console: Console) -> int:
         f"forbidden. {len(unsure):,} got no clear answer; "
         f"{len(seen.saved.intersection(unsure)):,} of those are in the tables.\n"
         f"{orphans.total():,} orphans, by verdict: {dict(sorted(orphans.items()))}\n"
+        f"{_of_losses(seen)}\n{_of_waits(faults.blocked)}\n"
     )
     status = 0
     for name, check in CHECKS.items():
@@ -50,6 +56,29 @@ def summarize(aftermath: Aftermath, console: Console) -> int:
             console.print(f"          {breach}")
             status = 1
     return status
+
+
+def _of_losses(seen: Witnesses) -> str:
+    lost = {job.id: len(seen.lost_writes(job)) for job in seen.aftermath.jobs}
+    verdicts = Counter(
+        job.answer["verdict"]
+        for job in seen.aftermath.jobs
+        if lost[job.id] and job.answer and not seen.may_be_lost(job.finishing)
+    )
+    return (
+        f"{len(seen.aftermath.faults.losses)} lossy failovers took {sum(lost.values()):,} "
+        f"confirmed writes. Their runs that were finished afterwards, by verdict: {dict(verdicts)}"
+    )
+
+
+def _of_waits(waits: Sequence[Blocked]) -> str:
+    seconds = [wait.seconds for wait in waits] or [0]
+    return (
+        f"The outside writer met {len(waits):,} locked rows, and waited {median(seconds):.2f} s in "
+        f"the median and {max(seconds):.2f} s at most. The lease is {LEASE_SECONDS} s; "
+        f"{sum(each > LEASE_SECONDS for each in seconds)} waits were longer, and the machine "
+        f"lagged by up to {max((wait.lag_seconds for wait in waits), default=0):.2f} s."
+    )
 
 
 def main(
@@ -77,7 +106,7 @@ def main(
         raise typer.Exit(128 + signal.SIGINT) from None
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(
-        f"{len(aftermath.faults)} faults in {time.monotonic() - began:.0f} s, seed {seed}"
+        f"{len(aftermath.faults.struck)} faults in {time.monotonic() - began:.0f} s, seed {seed}"
     )
     raise typer.Exit(summarize(aftermath, console))
 

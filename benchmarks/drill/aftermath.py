@@ -16,7 +16,7 @@ from psycopg import sql
 
 from benchmarks.drill import bank
 from benchmarks.drill.deployment import Deployment, Pod, deploy
-from benchmarks.drill.faults import Stalled, strike
+from benchmarks.drill.faults import Record, Stalled, schedule, strike
 from benchmarks.drill.load import Job, running_load
 
 Row = tuple[str | None, ...]  # in PostgreSQL's text form
@@ -24,21 +24,20 @@ Tables = dict[str, list[Row]]
 
 _QUIET_SECONDS = 45
 _UNENDED = """
-select exists (select from statewatch.inbox) or exists (
-    select from statewatch.entries where run is not null group by run having count(ending) = 0
-)
+select exists (select from statewatch.inbox) or exists (select from statewatch.open_runs)
 """
-# Every transaction holds a lock on its own id.
+# Every transaction holds a lock on its own id. A sidecar's pulse is made of advisory locks.
 _LOCKS = """
 select format('%s (pid %s, %s) holds %s %s', usename, pid, virtualtransaction, mode, locktype)
 from pg_locks join pg_stat_activity using (pid)
 where backend_type = 'client backend' and pid <> pg_backend_pid()
+    and (locktype <> 'advisory' or application_name not in ('statewatch', 'statewatch watchman'))
 """
 
 
 @dataclass
 class Aftermath:
-    faults: list[str]  # those that struck
+    faults: Record
     jobs: list[Job]
     tables_before: Tables
     tables_after: Tables
@@ -54,18 +53,13 @@ class Aftermath:
 def drill(
     count: int, seed: int, logs: Path | None = None, on_fault: Callable[[], None] = lambda: None
 ) -> Aftermath:
-    faults: list[str] = []
+    faults = Record()
     troubles: list[str] = []
-
-    def report(fault: str) -> None:
-        faults.append(fault)
-        on_fault()
-
     with deploy(logs) as deployment:
         before = _tables(deployment)
         with running_load(deployment.pods, seed) as load:
             try:
-                strike(deployment, load, count, seed, report)
+                strike(deployment, load, schedule(count, seed), seed, faults, on_fault)
             except Stalled as error:
                 troubles.append(str(error))
                 for pod in deployment.pods:  # so that no agent stays stuck in a statement

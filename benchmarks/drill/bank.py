@@ -56,6 +56,12 @@ POLICIES: list[dict[str, Any]] = [
     )
 ]
 
+
+def accounts_of(pod: str) -> range:
+    """Each pod has its own, so that it is plain whose lock is in an outside writer's way."""
+    return range(1 if pod == "serial" else 2, ACCOUNTS + 1, 2)
+
+
 PAY = """
 with paid as (update accounts set paid = paid + %(amount)s::int where id = %(account)s),
     spent as (delete from vouchers where id = %(voucher)s),

@@ -11,9 +11,11 @@ from typing import Any
 
 from benchmarks.drill import bank
 from benchmarks.drill.aftermath import Aftermath, Row
-from benchmarks.drill.load import Job
+from benchmarks.drill.load import Job, Span, Write
 
 Entry = dict[str, Any]
+
+_DOUBTS = ("answer to a commit was lost", "never answered")
 
 
 class Witnesses:
@@ -39,6 +41,23 @@ class Witnesses:
 
     def is_orphan(self, end: Entry) -> bool:
         return bool(end["ending"] == "abandoned" and end["sidecar"] != self.runs[end["run"]])
+
+    def may_be_lost(self, span: Span) -> bool:
+        """Whether what was committed in this time may have gone with a lossy failover."""
+        return any(span.overlaps(loss) for loss in self.aftermath.faults.losses)
+
+    def lost_writes(self, job: Job) -> list[Write]:
+        """Those that were committed, as far as the agent knows, and that a failover took."""
+        is_held = job.workflow == bank.PER_RUN
+        if is_held and not (job.answer and job.answer["committed"]):
+            return []
+        return [
+            write
+            for write in job.writes
+            if write.told == "saved"
+            and write.payment["token"] not in self.saved
+            and self.may_be_lost(job.finishing if is_held else write.span)
+        ]
 
     def saved_of(self, job: Job) -> list[dict[str, Any]]:
         return [write.payment for write in job.writes if write.payment["token"] in self.saved]
@@ -86,22 +105,39 @@ def answers_were_true(seen: Witnesses) -> Iterator[str]:
     for job in seen.aftermath.jobs:
         saved = {payment["token"] for payment in seen.saved_of(job)}
         stands = job.workflow != bank.PER_RUN or saved
+        lost = seen.lost_writes(job)
         for write in job.writes:
             token = write.payment["token"]
             if write.told == "refused" and token in saved:
                 yield f"{token} was refused, yet it is there"
-            if write.told == "saved" and stands and token not in saved:
+            if write.told == "saved" and stands and token not in saved and write not in lost:
                 yield f"{token} was confirmed, yet it is not there"
-        if job.answer and job.answer["verdict"] != "error":
+        if job.answer and job.answer["verdict"] != "error" and not seen.may_be_lost(job.finishing):
             changes = job.answer["changes"] if job.answer["committed"] else []
             listed = {c["key"]["token"] for c in changes if c["table"] == "payments"}
             if listed != saved:
                 yield f"finishing {job.id} listed {sorted(listed)}, but {sorted(saved)} are there"
 
 
+def no_pass_after_a_loss(seen: Witnesses) -> Iterator[str]:
+    """An abandoned run is exempt: it is judged from the ledger, by what is left."""
+    for job in seen.aftermath.jobs:
+        if (lost := seen.lost_writes(job)) and not seen.may_be_lost(job.finishing):
+            for end in filter(None, [job.answer, *seen.endings.get(job.id, ())]):
+                if end["ending"] != "abandoned" and end["verdict"] != "error":
+                    yield f"{job.id} lost {lost[0].payment['token']}, yet is a {end['verdict']}"
+
+
+def outsider_was_not_kept_waiting(seen: Witnesses) -> Iterator[str]:
+    for wait in seen.aftermath.faults.blocked:
+        if wait.seconds > wait.allowed_seconds:
+            yield f"{wait.seconds:.2f} s, not {wait.allowed_seconds:.2f}, after: {wait.fault}"
+
+
 def every_run_ended(seen: Witnesses) -> Iterator[str]:
+    unknown = {job.id for job in seen.aftermath.jobs if seen.may_be_lost(job.opening)}
     for run in sorted(seen.runs.keys() | {job.id for job in seen.aftermath.jobs if job.opened}):
-        if (count := len(seen.endings.get(run, ()))) != 1:
+        if (count := len(seen.endings.get(run, ()))) != 1 and (count or run not in unknown):
             yield f"{run} has {count} endings"
 
 
@@ -109,7 +145,8 @@ def verdicts_are_right(seen: Witnesses) -> Iterator[str]:
     for job, end in seen.ended_jobs():
         saved, ending, verdict = seen.saved_of(job), end["ending"], end["verdict"]
         errors = end["data"]["end"].get("errors", [])
-        if ending not in (job.ending, "abandoned"):
+        # A run whose opening was lost is opened again by its next write, and ends by going quiet.
+        if ending not in (job.ending, "abandoned") and not seen.may_be_lost(job.opening):
             yield f"{job.id} ended {ending}, not {job.ending}"
         if job.workflow == bank.PER_RUN:
             earned = (ending, verdict) == ("completed", "pass")
@@ -119,7 +156,15 @@ def verdicts_are_right(seen: Witnesses) -> Iterator[str]:
         # A caller who finishes a run while PostgreSQL is away is not kept waiting for a verdict.
         away = any((error["sqlstate"] or "").startswith(("08", "57P")) for error in errors)
         right = "pass" if any(payment["closing"] for payment in saved) else "fail"
-        if verdict != right and not (verdict == "error" and away and not seen.is_orphan(end)):
+        # Nor can a verdict be had where the agent, too, could not tell what became of a write.
+        if any(write.told == "unknown" for write in job.writes):
+            away |= any(doubt in error["message"] for error in errors for doubt in _DOUBTS)
+        is_excused = verdict == "error" and away and not seen.is_orphan(end)
+        touched = [write for write in job.writes if write.payment["token"] not in seen.saved]
+        if any(seen.may_be_lost(span) for span in [job.opening, *(w.span for w in touched)]):
+            # It was judged just before the failover, or else it must say that something is gone.
+            is_excused |= verdict == "error" or seen.may_be_lost(job.finishing)
+        if verdict != right and not is_excused:
             yield f"{job.id} ({ending}) was judged {verdict}, not {right} {errors}"
 
 
@@ -150,6 +195,8 @@ CHECKS: dict[str, Callable[[Witnesses], Iterator[str]]] = {
     "each change is entered under its own run": writes_have_their_run,
     "no forbidden change is in the tables": nothing_forbidden,
     "what the agents were told is true": answers_were_true,
+    "no run passes after it has lost a commit": no_pass_after_a_loss,
+    "the outside writer was never blocked for longer than the lease": outsider_was_not_kept_waiting,
     "each run has one ending": every_run_ended,
     "verdicts, also of orphans, agree with the tables": verdicts_are_right,
     "no transaction or lock is left": nothing_left_open,

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 import psycopg
 from psycopg import sql
 
-from benchmarks.drill import bank
+from benchmarks.drill import bank, space
 from benchmarks.drill.proxy import LEDGER_WRITE, Proxy
 from statewatch.database.cluster import Cluster
 from statewatch.demo.stack import DemoDatabase, Stack
@@ -27,9 +28,10 @@ _LIMITS = {
     "idle_seconds": 5,
     "held_wait_seconds": 1,
     "grace_seconds": 2,
+    "late_seconds": 0.5,
     "drain_seconds": 1,
 }
-_RESTART_SECONDS = 0.3
+_RESTART_SECONDS = 0.2
 _PROJECT = Path(__file__).resolve().parents[2]
 
 
@@ -51,6 +53,12 @@ class Supervised:
     def kill(self) -> None:
         self._killed = self._process
         self._killed.kill()
+
+    def freeze(self) -> None:
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
 
     def stop(self) -> None:
         self._stopping.set()
@@ -113,6 +121,8 @@ def deploy(logs: Path | None) -> Iterator[Deployment]:
         _reserve(cleanup, cluster.port)
         cleanup.enter_context(cluster)
         database = Stack(cluster, folder, cleanup).create_database("bank", bank.SCHEMA)
+        with psycopg.connect(database.superuser_url, autocommit=True) as admin:
+            space.install(admin)
         (folder / "policies").mkdir()
         for policy in bank.POLICIES:
             (folder / "policies" / f"{policy['name']}.yaml").write_text(json.dumps(policy))

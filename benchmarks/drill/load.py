@@ -1,6 +1,7 @@
 """Agents that work through the faults, and write down what they tried and were told."""
 
 import itertools
+import math
 import random
 import threading
 import time
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import httpx
 import psycopg
@@ -18,7 +19,7 @@ from benchmarks.drill.deployment import LEASE_SECONDS, Pod
 
 AGENTS_PER_POD = 4
 PATIENCE_SECONDS = 90
-_PAUSE_SECONDS, _PAUSE_AFTER_FAILURE_SECONDS = 0.08, 0.4
+_PAUSE_SECONDS, _PAUSE_AFTER_FAILURE_SECONDS = 0.05, 0.15
 _MOST_JOBS = 20_000  # of one agent
 _MCP_HEADERS = {"accept": "application/json, text/event-stream"}
 
@@ -29,11 +30,25 @@ ROUTES: Sequence[Route] = ("mcp", "sql")
 SUCCESSES = (*ROUTES, bank.PER_TRANSACTION, bank.PER_RUN)
 
 
+class Span(NamedTuple):
+    """From one `time.monotonic` to another."""
+
+    start: float
+    end: float
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.start <= other.end and other.start <= self.end
+
+
+NEVER = Span(math.inf, math.inf)
+
+
 @dataclass
 class Write:
     payment: dict[str, Any]
     forbidden: bool
     told: Told = "unknown"
+    span: Span = NEVER
 
 
 @dataclass
@@ -47,6 +62,8 @@ class Job:
     opened: bool = False
     answer: dict[str, Any] | None = None  # to `finish`
     hung: bool = False
+    opening: Span = NEVER
+    finishing: Span = NEVER
 
 
 @dataclass
@@ -115,7 +132,7 @@ class _Agent:
             payment = {
                 "token": f"{job_id}/{number}",
                 "job": workflow and job_id,
-                "account": dice.randint(1, bank.ACCOUNTS),
+                "account": dice.choice(bank.accounts_of(self._pod.attribution)),
                 "amount": dice.randint(1, bank.LARGEST_AMOUNT),
                 "voucher": dice.randint(1, bank.VOUCHERS),
                 "closing": False,
@@ -127,12 +144,14 @@ class _Agent:
             )
         writes[-1].payment["closing"] = dice.random() < 0.9
         [ending] = dice.choices(["completed", "error", None], [92, 6, 2])
-        return Job(job_id, workflow, route, writes, ending, dice.random() < 0.04)
+        return Job(job_id, workflow, route, writes, ending, dice.random() < 0.02)
 
     def _carry_out(self, job: Job) -> None:
         if job.workflow:
             request = {"id": job.id, "workflow": job.workflow, "params": {"job": job.id}}
+            began = time.monotonic()
             job.opened = self._post(job, "/v1/runs", request) is not None
+            job.opening = Span(began, time.monotonic())
             if not job.opened:
                 job.writes.clear()
                 return
@@ -141,24 +160,29 @@ class _Agent:
                 self._load.stopping.wait(2 * LEASE_SECONDS)
             began = time.monotonic()
             write.told = (self._call if job.route == "mcp" else self._execute)(job, write)
+            write.span = Span(began, time.monotonic())
             if write.told == "saved":
                 self._load.latest_success[self._pod.attribution, job.route] = began
             unsure = write.told == "unknown"
             self._load.stopping.wait(_PAUSE_AFTER_FAILURE_SECONDS if unsure else _PAUSE_SECONDS)
         if job.workflow and job.ending:
+            began = time.monotonic()
             job.answer = self._post(job, f"/v1/runs/{job.id}/finish", {"ending": job.ending})
+            job.finishing = Span(began, time.monotonic())
 
     def _call(self, job: Job, write: Write) -> Told:
         params: dict[str, Any] = {"name": "pay", "arguments": {"payment": write.payment}}
         if job.workflow:
-            params["_meta"] = {"statewatch/run": job.id}
+            params["_meta"] = {"statewatch/run": job.id, "statewatch/workflow": job.workflow}
         request = {"jsonrpc": "2.0", "id": next(self._request_ids), "method": "tools/call"}
         answer = self._post(job, "/mcp/bank", request | {"params": params})
         text = answer["result"]["content"][0]["text"] if answer and "result" in answer else ""
         return "saved" if text == "paid" else "refused" if "not saved" in text else "unknown"
 
     def _execute(self, job: Job, write: Write) -> Told:
-        options = f"-c statewatch.run={job.id}" if job.workflow else ""
+        # With the workflow, a run whose opening a failover has lost still gets its policies.
+        named = f"-c statewatch.run={job.id} -c statewatch.workflow={job.workflow}"
+        options = named if job.workflow else ""
         try:
             with psycopg.connect(
                 self._pod.gate_url, options=options, autocommit=write.payment["voucher"] % 2 == 0

@@ -194,7 +194,8 @@ class Watchman:
     async def _post_watchman(self, pids: list[int]) -> None:
         if post := self._post:
             if not self._was_on_duty:
-                if time.monotonic() - post.process.known_since < self._patience.quiet_seconds:
+                age = time.monotonic() - post.process.known_since
+                if age < self._patience.quiet_seconds and await post.is_alive():
                     return  # it may be about to begin
                 self._note_absence("statewatch.keep_watch ends at once; see PostgreSQL's log")
             await post.connection.close()

@@ -180,6 +180,7 @@ class LedgerStore:
         return await self._loader.run(label(run_id))
 
     async def count_commits(self, run_id: str) -> int:
+        await self.flush()
         await self._sealer.catch_up()
         return int(await self._reader.value(_COMMITS, [label(run_id)]))
 

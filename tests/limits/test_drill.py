@@ -10,19 +10,23 @@ from rich.console import Console
 from benchmarks.drill import bank, checks
 from benchmarks.drill.__main__ import summarize
 from benchmarks.drill.aftermath import drill, lasting_locks
+from benchmarks.drill.faults import KINDS
+from benchmarks.drill.load import NEVER
+from benchmarks.drill.outsider import Blocked
 
 pytestmark = pytest.mark.programs
 
 
 @pytest.fixture(scope="module")
 def outcome():
-    return drill(12, seed=1)
+    return drill(KINDS, seed=1)
 
 
 def test_every_kind_of_fault_strikes_and_nothing_is_lost(outcome):
     console = Console(markup=False)
     assert summarize(outcome, console) == 0
-    assert (len(outcome.faults), len(set(outcome.faults))) == (12, 10)
+    assert len({name for name, _ in outcome.faults.struck}) == KINDS
+    assert outcome.faults.blocked and outcome.faults.losses
     told = {(write.forbidden, write.told) for job in outcome.jobs for write in job.writes}
     assert told >= {(False, "saved"), (True, "refused"), (False, "unknown")}
     seen = checks.Witnesses(outcome)
@@ -52,6 +56,16 @@ def a_rolled_back_write(outcome):
     held = (job for job in outcome.jobs if job.workflow == bank.PER_RUN and job.answer)
     failed = (job for job in held if job.answer["verdict"] == "fail")
     return next(w for job in failed for w in job.writes if w.told == "saved")
+
+
+def lose_a_write_of_a_pass(outcome):
+    seen = checks.Witnesses(outcome)
+    passed = (job for job in outcome.jobs if job.answer and job.answer["verdict"] == "pass")
+    job = next(job for job in passed if job.workflow == bank.PER_TRANSACTION and seen.saved_of(job))
+    write = next(write for write in job.writes if write.told == "saved")
+    write.span, job.finishing = outcome.faults.losses[0], NEVER
+    payments = outcome.tables_after["payments"]
+    payments[:] = [row for row in payments if row[0] != write.payment["token"]]
 
 
 COMMIT = {"committed": True, "workflow": bank.PER_TRANSACTION}
@@ -97,6 +111,15 @@ TAMPERING = {
     ),
     "an altered entry": (lambda o: rewrite(o, 3, agent="another"), checks.chain_verifies),
     "a gap in the chain": (lambda o: o.chain.pop(3), checks.chain_verifies),
+    "a pass after a loss": (lose_a_write_of_a_pass, checks.no_pass_after_a_loss),
+    "a long wait on a quick machine": (
+        lambda o: o.faults.blocked.append(Blocked("a fault", 2.5, 0.01)),
+        checks.outsider_was_not_kept_waiting,
+    ),
+    "a wait without end on a slow machine": (
+        lambda o: o.faults.blocked.append(Blocked("a fault", 10, 60)),
+        checks.outsider_was_not_kept_waiting,
+    ),
     "a request that hung": (lambda o: setattr(o.jobs[0], "hung", True), checks.sidecars_came_back),
 }
 
