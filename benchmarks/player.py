@@ -30,6 +30,7 @@ class Options:
     policies: Sequence[Path] = ()  # judge by these instead of each task's `expect`
     workflow: str | None = None  # the domain's name when left out
     params: Mapping[str, Any] = field(default_factory=dict)  # besides each task's own
+    dialogue: bool = False  # give each run its recorded messages
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class Player:
     def play(self, task: Document, run: Document) -> Replayed:
         path = "/v1/runs/" + self._post("/v1/runs", self._opening(task, run))["id"]
         failures = [error for call in run["calls"] if (error := self._play_call(path, call))]
-        judged = self._post(f"{path}/finish", {"ending": run["ending"]})
+        said = run.get("messages", []) if self._options.dialogue else []
+        judged = self._post(f"{path}/finish", {"ending": run["ending"], "messages": said})
         mismatches = [] if self._options.policies else failures + self._compare(task, run, judged)
         self.tables.undo(write for call in run["calls"] for write in call["writes"])
         return Replayed(run, judged, mismatches)

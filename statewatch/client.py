@@ -257,6 +257,10 @@ class Run(_RunBase):
         """The run as it would be judged now. It stays open."""
         return _send(self._http, "POST", f"{self._path}/check")
 
+    def review(self) -> Document:
+        """The run with a model's `review`, made now. An open run stays open."""
+        return self._keep(_send(self._http, "POST", f"{self._path}/review"))
+
     def finish(
         self,
         ending: Ending = "completed",
@@ -310,6 +314,9 @@ class AsyncRun(_RunBase):
 
     async def check(self) -> Document:
         return await _send_async(self._http, "POST", f"{self._path}/check")
+
+    async def review(self) -> Document:
+        return self._keep(await _send_async(self._http, "POST", f"{self._path}/review"))
 
     async def finish(
         self,

@@ -26,6 +26,7 @@ from statewatch.mcp.probes import virtual_tables
 from statewatch.mcp.relay import Relay
 from statewatch.policy import PolicySet, PolicyWatcher
 from statewatch.policy.checking import vet
+from statewatch.review.reviewer import Reviewer
 from statewatch.runs import upkeep
 from statewatch.runs.context import Context
 from statewatch.runs.ports import Listener
@@ -58,6 +59,9 @@ class Sidecar:
         self._services = Services(self._runs, self._database, self._store.gate_secret)
         if settings.database:
             self._context.new_hold = lambda: HeldBackend(self._services)
+        self._reviewer = Reviewer(
+            settings.review, self._store, lambda: self._database.catalog.tables
+        )
         self._store.on_lease_lost = self._runs.forget_all
         self._services.watchman.on_doubt = self._reconnect
         gate = self._services if settings.database else None
@@ -100,6 +104,8 @@ class Sidecar:
         await self._start_telemetry(stack, sockets["metrics_listen"])
         self._announce(self._context.policies)
         self._store.note_mode(settings.mode)
+        stack.push_async_callback(self._reviewer.close)
+        await self._reviewer.start()
 
         gate_url = None
         if settings.database:
@@ -114,7 +120,9 @@ class Sidecar:
             self._every(stack, 2, self._database.poll)
             gate_url = await self._gate_url(bound["pg_listen"])
         relay = Relay(runs, settings, gate_url)
-        door = HttpDoor(runs, settings, relay, sockets["http_listen"], self._http_tls)
+        door = HttpDoor(
+            runs, self._reviewer, settings, relay, sockets["http_listen"], self._http_tls
+        )
         await door.start()
         stack.push_async_callback(door.close)
         stack.push_async_callback(relay.close)
@@ -152,6 +160,7 @@ class Sidecar:
             },
         )
         metrics.add(HealthMetrics(self._settings.agent, self._health))
+        self._reviewer.on_review = metrics.reviewed
         listeners: list[Listener] = [metrics, LogListener()]
         if traces := trace_listener(self._settings, self._redaction):
             listeners.insert(0, traces)  # so that the others see the trace id

@@ -47,6 +47,13 @@ groups:
               - last_over_time(statewatch_tool_calls_total[15m] offset 5m) >= 0
             or last_over_time(statewatch_tool_calls_total[5m])
           )
+      - record: statewatch:reviews:increase5m
+        expr: |
+          sum by (namespace, agent, workflow, verdict) (
+            last_over_time(statewatch_reviews_total[5m])
+              - last_over_time(statewatch_reviews_total[15m] offset 5m) >= 0
+            or last_over_time(statewatch_reviews_total[5m])
+          )
       # Last, so that a scrape which lands between two rules cannot make a rehearsal look real.
       - record: statewatch:rehearsals:increase5m
         expr: |
@@ -119,6 +126,28 @@ groups:
           summary: A {{ $labels.workflow }} run of {{ $labels.agent }} looked fine, was wrong and was rolled back.
           runbook_url: docs/runbook.md#statewatchsilentfailurerolledback
           runs_url: http://127.0.0.1:8480/runs?silent=1&agent={{ $labels.agent | urlquery }}{{ if ne $labels.workflow "other" }}&workflow={{ $labels.workflow | urlquery }}{{ end }}
+
+      # A model's opinion is sometimes mistaken, so it wakes nobody.
+      - alert: StatewatchSuspectRun
+        expr: sum without (verdict) (statewatch:reviews:increase5m{verdict="suspect"}) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A model suspects that a {{ $labels.workflow }} run of {{ $labels.agent }} did not do what was asked.
+          runbook_url: docs/runbook.md#statewatchsuspectrun
+          runs_url: http://127.0.0.1:8480/reviews?review=suspect&agent={{ $labels.agent | urlquery }}{{ if ne $labels.workflow "other" }}&workflow={{ $labels.workflow | urlquery }}{{ end }}
+
+      - alert: StatewatchReviewsFailing
+        expr: |
+          sum without (verdict, workflow) (statewatch:reviews:increase5m{verdict="error"})
+            > sum without (verdict, workflow) (statewatch:reviews:increase5m) / 2
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Most reviews of {{ $labels.agent }} get no usable answer.
+          runbook_url: docs/runbook.md#statewatchreviewsfailing
+          runs_url: http://127.0.0.1:8480/reviews?review=error&agent={{ $labels.agent | urlquery }}
 
       # The last term asks for three failed runs (each is in five one-minute steps), so that a
       # quiet workflow's single failure is not a burn.

@@ -50,6 +50,11 @@ mode: enforce
 # Any other keys of statewatch.yaml, such as mcp, attribution, redact and limits.
 config: {}
 
+# A model's review of ended runs. It is off until `config.review` has a `url` and a `model`.
+review:
+  apiKeySecret: null
+  instructions: "" # the text of the rules that the agent was given; use --set-file
+
 # Where metrics and the console listen: probes come from outside the pod. "[::]" for IPv6.
 listenHost: 0.0.0.0
 

@@ -10,7 +10,16 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from statewatch.api import bodies
-from statewatch.core.model import Ending, Kind, Outcome, Ruling, Speaker, Verdict, WarningKind
+from statewatch.core.model import (
+    Ending,
+    Kind,
+    Outcome,
+    ReviewVerdict,
+    Ruling,
+    Speaker,
+    Verdict,
+    WarningKind,
+)
 from statewatch.core.records import Op
 
 Values = dict[str, Any]
@@ -124,6 +133,34 @@ class UtteranceAnswer(_Answer):
     """Present on what came after the verdict, which no rule has read."""
 
 
+class SuspicionAnswer(_Answer):
+    kind: Kind
+    message: str
+    table: str | None
+    quote: str | None
+    unverified: list[Literal["table", "quote"]]
+    """Which of the two could not be found."""
+
+
+class ReviewAnswer(_Answer):
+    """A model's opinion. It has no say in the run's verdict."""
+
+    verdict: ReviewVerdict
+    model: str
+    prompt_version: int
+    p_wrong: float | None
+    findings: list[SuspicionAnswer]
+    error: str | None
+    at: datetime
+    shortened: bool
+    """The model was not shown the whole run."""
+    messages: int
+    """How many the dialogue had then."""
+    run_had_ended: bool
+    input_tokens: int
+    output_tokens: int
+
+
 class RunAnswer(_Answer):
     id: str
     agent: str
@@ -152,6 +189,7 @@ class RunAnswer(_Answer):
     warnings: list[WarningAnswer]
     changes: list[ChangeAnswer]
     """The net changes, with whole rows."""
+    review: ReviewAnswer | None
     calls: list[CallAnswer]
     decisions: list[DecisionAnswer]
     messages: list[UtteranceAnswer]
@@ -202,6 +240,7 @@ OPERATIONS = [
         "post /v1/runs/{id}/messages", "addMessages", "Append to the dialogue", bodies.AddMessages
     ),
     Operation("post /v1/runs/{id}/check", "checkRun", "Judge a run as it stands, and go on"),
+    Operation("post /v1/runs/{id}/review", "reviewRun", "Have a model review a run now"),
     Operation("post /v1/runs/{id}/finish", "finishRun", "End and judge a run", bodies.FinishRun),
 ]
 

@@ -26,12 +26,14 @@ from statewatch.core.documents import call_document, run_document, run_json
 from statewatch.core.errors import NotFound, StatewatchError
 from statewatch.core.model import Call, Run
 from statewatch.dialogue.formats import read_messages
+from statewatch.review.reviewer import Reviewer
 from statewatch.runs.service import RunRequest, Runs
 
 
 @dataclass
 class RunApi:
     runs: Runs
+    reviewer: Reviewer
     body_limit: int
 
     def application(self) -> Starlette:
@@ -42,6 +44,7 @@ class RunApi:
             Route("/v1/runs/{id}/finish", self.finish_run, methods=["POST"]),
             Route("/v1/runs/{id}/messages", self.add_messages, methods=["POST"]),
             Route("/v1/runs/{id}/check", self.check_run, methods=["POST"]),
+            Route("/v1/runs/{id}/review", self.review_run, methods=["POST"]),
             Route("/v1/runs/{id}", self.get_or_patch_run, methods=["GET", "PATCH"]),
             Route("/openapi.json", _openapi),
         ]
@@ -76,7 +79,9 @@ class RunApi:
 
     async def get_or_patch_run(self, request: Request) -> Response:
         if request.method != "PATCH":
-            return self._run(await self.runs.get(_run_id(request)))
+            run = await self.runs.get(_run_id(request))
+            await self.reviewer.refresh(run)
+            return self._run(run)
         body = await self._read(request, AmendRun)
         run = await self.runs.amend(
             _run_id(request), body.params, intents=body.intents, metadata=body.metadata
@@ -89,6 +94,11 @@ class RunApi:
 
     async def check_run(self, request: Request) -> Response:
         return self._run(await self.runs.check(_run_id(request)))
+
+    async def review_run(self, request: Request) -> Response:
+        run = await self.runs.get(_run_id(request))
+        run.review = await self.reviewer.review_now(run.id)
+        return self._run(run)
 
     async def finish_run(self, request: Request) -> Response:
         body = await self._read(request, FinishRun)

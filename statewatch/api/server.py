@@ -10,6 +10,7 @@ from statewatch.api.routes import RunApi
 from statewatch.config.settings import Settings
 from statewatch.listening.connection import ClientBounds
 from statewatch.listening.server import HttpServer
+from statewatch.review.reviewer import Reviewer
 from statewatch.runs.service import Runs
 
 
@@ -19,12 +20,13 @@ class HttpDoor(HttpServer):
     def __init__(
         self,
         runs: Runs,
+        reviewer: Reviewer,
         settings: Settings,
         mcp: ASGIApp,
         sock: socket.socket,
         tls: ssl.SSLContext | None,
     ) -> None:
-        self._api = RunApi(runs, settings.limits.api_body_bytes).application()
+        self._api = RunApi(runs, reviewer, settings.limits.api_body_bytes).application()
         self._mcp = mcp
         bounds = ClientBounds(request_seconds=settings.limits.login_seconds)
         super().__init__(Guard(self._dispatch, settings), sock, bounds, tls)

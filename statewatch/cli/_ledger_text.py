@@ -11,7 +11,7 @@ from typer import style
 from statewatch.core import jsontext
 from statewatch.core.differences import Passage, compare
 from statewatch.core.documents import change_document
-from statewatch.core.model import Decision, Finding, IntentList, Unjudged
+from statewatch.core.model import Decision, Finding, IntentList, Review, Unjudged
 from statewatch.core.records import Change
 from statewatch.core.redaction import Redaction
 from statewatch.ledger.approvals import ApprovalRequest, HeldAttempt
@@ -23,6 +23,7 @@ _COLOURS = {
     **dict.fromkeys(("fail", "fail (silent)", "blocked", "denied", "delete"), "red"),
     **dict.fromkeys(("wrong", "missing", "extra"), "red"),
     **dict.fromkeys(("error", "unchecked", "would_block", "held", "pending", "update"), "yellow"),
+    "suspect": "yellow",
 }
 _MOST_CHANGES, _LONGEST_VALUE = 50, 120
 
@@ -80,6 +81,7 @@ def run_lines(
     yield from _section("Intents", _intents(run.intent_lists, full))
     yield from _section("Findings", _findings(run.findings, run.errors, full))
     yield from _section("Warnings", (plain(warning.message) for warning in run.warnings))
+    yield from _section("Review by a model", _review(run.review) if run.review else ())
     state = "committed" if run.committed else "not committed"
     yield from _section(f"Net changes ({state})", list(_diff(run.changes, full)) or ["none"])
     calls = (
@@ -167,6 +169,18 @@ def _findings(findings: Sequence[Finding], errors: Sequence[Unjudged], full: boo
         yield f"and {len(findings) - _MOST_CHANGES} more; --full shows all"
     for error in errors:
         yield f"{_word('error')} {plain(error.message)} {plain(error.detail or '')}".rstrip()
+
+
+def _review(review: Review) -> Iterator[str]:
+    opinion = review.error or f"p_wrong {review.p_wrong}"
+    shortened = ", from a shortened run" if review.shortened else ""
+    yield f"{_word(review.verdict)} by {plain(review.model)}{shortened}: {plain(opinion)}"
+    for finding in review.findings:
+        marks = dict.fromkeys(finding.unverified, " (unverified)")
+        where = f" {finding.table}{marks.get('table', '')}" if finding.table else ""
+        yield _word(finding.kind) + plain(f"{where}: {finding.message}")
+        if finding.quote:
+            yield plain(f"  quote{marks.get('quote', '')}: {finding.quote}")
 
 
 def _diff(changes: Iterable[Change], full: bool) -> Iterator[str]:

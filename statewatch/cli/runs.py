@@ -21,6 +21,13 @@ class VerdictChoice(StrEnum):
     UNCHECKED = "unchecked"
 
 
+class ReviewChoice(StrEnum):
+    OK = "ok"
+    SUSPECT = "suspect"
+    ERROR = "error"
+    NONE = "none"
+
+
 def register(app: typer.Typer) -> None:
     group = typer.Typer(help="Read recorded runs.", no_args_is_help=True)
     group.command("list")(list_runs)
@@ -35,6 +42,7 @@ def list_runs(
     workflow: options.WorkflowOption = None,
     agent: options.AgentOption = None,
     verdict: Annotated[VerdictChoice | None, typer.Option(help="Only with this verdict.")] = None,
+    review: Annotated[ReviewChoice | None, typer.Option(help="Only with this review.")] = None,
     rolled_back: Annotated[
         bool, typer.Option("--rolled-back", help="Only held runs whose changes were undone.")
     ] = False,
@@ -59,6 +67,7 @@ def list_runs(
         *(options.moment(since), options.moment(until), agent, workflow, rule),
         silent=silent,
         verdict=verdict.value if verdict else None,
+        review=review.value if review else None,
         rolled_back=rolled_back,
         rehearse=rehearsals,
         metadata=metadata or (),

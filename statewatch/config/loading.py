@@ -88,6 +88,10 @@ def _from_file(document: YamlDocument, folder: Path) -> dict[str, Any]:
 
     if isinstance(settings.get("policies"), list):
         settings["policies"] = [located(path) for path in settings["policies"]]
+    if isinstance(review := settings.get("review"), dict) and isinstance(
+        review.get("instructions"), list
+    ):
+        review["instructions"] = [located(path) for path in review["instructions"]]
     return settings | {key: located(settings[key]) for key in _PATHS if key in settings}
 
 

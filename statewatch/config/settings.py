@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
+from statewatch.config.review import ReviewSettings
 from statewatch.config.servers import ServerSettings
 from statewatch.config.units import Bytes, Seconds
 
@@ -159,4 +160,5 @@ class Settings(_Section):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     redact: Redact = Redact()
     approvals: Approvals = Approvals()
+    review: ReviewSettings = ReviewSettings()
     limits: Limits = Limits()

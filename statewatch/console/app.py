@@ -33,6 +33,7 @@ FormAction = Callable[[reading.SyncConnection, PageQuery, browser.Form, str], st
 PAGES: dict[str, tuple[str, Page]] = {
     "/runs": ("runs.html", pages.runs),
     "/runs/{id:path}": ("run.html", pages.run),
+    "/reviews": ("reviews.html", pages.reviewed),
     "/blocked": ("blocked.html", pages.blocked),
     "/decisions/{id}": ("decision.html", pages.decision),
     "/approvals": ("approvals.html", approving.queue),

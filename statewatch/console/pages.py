@@ -11,7 +11,7 @@ from statewatch.console.rules import RuleTexts
 from statewatch.core.documents import Document
 from statewatch.core.errors import NotFound
 from statewatch.core.model import Call, Decision, Run, Verdict
-from statewatch.ledger import approvals, damage, reading, verifying
+from statewatch.ledger import approvals, damage, reading, reviews, verifying
 from statewatch.ledger.reading import DecisionSummary, RunSummary, SyncConnection
 from statewatch.reliability.recorded import read_ledger
 from statewatch.reliability.summary import GROUPINGS, summarize
@@ -20,6 +20,7 @@ ROWS = 50  # of a list
 ATTEMPTS = 5000
 VERIFIED = 1000
 VERDICTS = get_args(Verdict)
+REVIEW_VERDICTS = ("suspect", "error", "ok")  # the first is what the list opens with
 REFUSALS = ("blocked", "would_block", "held", "error", "rolled_back")
 
 
@@ -74,6 +75,16 @@ def run(connection: SyncConnection, query: PageQuery) -> Document:
         "findings": query.part(found.findings, "findings", ROWS),
         "changes": query.part(list(found.changes), "changes", ROWS),
         "steps": query.part(_steps(found), "steps", ROWS),
+    }
+
+
+def reviewed(connection: SyncConnection, query: PageQuery) -> Document:
+    which = query.filter(review=query.choice("review", REVIEW_VERDICTS) or REVIEW_VERDICTS[0])
+    found = reading.list_runs(connection, which, ROWS + 1, query.before())
+    last = found[ROWS - 1] if len(found) > ROWS else None
+    return {
+        "rows": [(each, reviews.latest(connection, each.id)) for each in found[:ROWS]],
+        "older": last and last.ended_at and query.link_before(last.ended_at, last.seq),
     }
 
 

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 from jinja2 import Environment, PackageLoader
 
 from statewatch.console.overview import WINDOWS
-from statewatch.console.pages import REFUSALS, VERDICTS
+from statewatch.console.pages import REFUSALS, REVIEW_VERDICTS, VERDICTS
 from statewatch.console.query import REHEARSALS
 from statewatch.core import jsontext
 from statewatch.core.differences import compare
@@ -49,7 +49,7 @@ def templates() -> Environment:
     made.globals.update(diff=diff, compare=compare, link=link)
     made.globals.update(run_url=lambda run_id: link("/runs", run_id))
     # The choices of the filters, which are shown even when a page cannot be filled.
-    made.globals.update(VERDICTS=VERDICTS, REFUSALS=REFUSALS)
+    made.globals.update(VERDICTS=VERDICTS, REFUSALS=REFUSALS, REVIEW_VERDICTS=REVIEW_VERDICTS)
     made.globals.update(WINDOW_TITLES={name: window.title for name, window in WINDOWS.items()})
     made.globals.update(GROUPINGS=GROUPINGS, REHEARSALS=REHEARSALS)
     made.filters.update(time=time, took=took, json=json, clip=clip)

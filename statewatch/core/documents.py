@@ -183,6 +183,7 @@ def _lazy_run_document(run: Run, redaction: Redaction, *, parsed: bool) -> Docum
         "findings": [finding_document(finding) for finding in run.findings],
         "errors": [unjudged_document(error, redaction) for error in run.errors],
         "warnings": [asdict(warning) for warning in run.warnings],
+        "review": run.review and asdict(run.review),
         "messages": [utterance_document(utterance, redaction) for utterance in run.messages],
         "dialogue_cut": run.dialogue_cut,
         "changes": (shown(change) for change in list(run.changes)),

@@ -21,6 +21,7 @@ Outcome = Literal[
 # a write outside any call.
 Origin = Literal["api", "implicit", "call", "transaction"]
 
+ReviewVerdict = Literal["ok", "suspect", "error"]
 Subject = Literal["commit", "call", "probe"]
 Speaker = Literal["system", "user", "assistant", "tool"]
 WarningKind = Literal["gate_unused", "unprobed_tool", "unread_failure"]
@@ -178,6 +179,36 @@ class Decision:
     seconds: float = 0.0  # what the gate added to a commit
 
 
+@dataclass(frozen=True, slots=True)
+class Suspicion:
+    """One finding of a review, in the model's words."""
+
+    kind: Kind
+    message: str
+    table: str | None = None
+    quote: str | None = None
+    # "table" if no such table is watched, "quote" if the dialogue does not hold it.
+    unverified: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Review:
+    """A model's opinion of a run. It has no say in the run's verdict."""
+
+    verdict: ReviewVerdict
+    model: str
+    prompt_version: int
+    p_wrong: float | None = None
+    findings: Sequence[Suspicion] = ()
+    error: str | None = None  # why there is no opinion
+    at: datetime = field(default_factory=now)
+    shortened: bool = False  # the model was not shown the whole run
+    messages: int = 0  # how many the dialogue had then
+    run_had_ended: bool = True
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
 @dataclass(slots=True, eq=False)
 class IntentList:
     """What the customer wants, as it was stated at one time."""
@@ -224,6 +255,7 @@ class Run:
     errors: Sequence[Unjudged] = ()
     warnings: list[RunWarning] = field(default_factory=list)
     committed: bool = True  # whether `changes` are in the database
+    review: Review | None = None  # the latest
 
     @property
     def intents(self) -> Sequence[Mapping[str, Any]] | None:
@@ -241,13 +273,21 @@ class Run:
         return self.origin in ("api", "implicit")
 
     @property
+    def has_settled_review(self) -> bool:
+        """Whether a model has given its opinion, and nothing has been added to the run since."""
+        if self.review is None or self.review.verdict == "error":
+            return False
+        return self.review.run_had_ended and self.review.messages == len(self.messages)
+
+    @property
+    def ended_cleanly(self) -> bool:
+        """Whether everything that ordinary monitoring sees looked fine."""
+        last_call_failed = bool(self.calls) and self.calls[-1].is_error
+        return self.ending in ("completed", "idle") and not last_call_failed
+
+    @property
     def silent(self) -> bool:
-        """Whether it failed while everything that ordinary monitoring sees looked fine."""
-        return (
-            self.verdict == "fail"
-            and self.ending in ("completed", "idle")
-            and not (self.calls and self.calls[-1].is_error)
-        )
+        return self.verdict == "fail" and self.ended_cleanly
 
     @property
     def trace_id(self) -> str | None:

@@ -16,8 +16,10 @@ from statewatch.core.model import (
     Decision,
     Finding,
     IntentList,
+    Review,
     Run,
     RunWarning,
+    Suspicion,
     Unjudged,
 )
 from statewatch.core.records import Change
@@ -75,6 +77,8 @@ class Assembly:
             self._intent_lists[stated["number"]] = IntentList(**_fields(IntentList, stated))
         if "dialogue" in data:
             restore_dialogue(run, data["dialogue"])
+        if "review" in data:
+            run.review = decode_review(data["review"])
         if "call" in data:
             self._add_call(_call(data["call"]))
         if "decision" in data:
@@ -190,6 +194,14 @@ def _decision(document: Document, call: Call | None, changes: Sequence[Change]) 
         kept=document["kept"],
         committed=document["committed"],
     )
+
+
+def decode_review(document: Document) -> Review:
+    fields = _fields(Review, document)
+    fields["at"] = datetime.fromisoformat(document["at"])
+    fields["p_wrong"] = None if document["p_wrong"] is None else float(document["p_wrong"])
+    fields["findings"] = [Suspicion(**_fields(Suspicion, each)) for each in document["findings"]]
+    return Review(**fields)
 
 
 def _fields(kind: Any, document: Document) -> Document:

@@ -26,6 +26,25 @@ PASSED = """(
 IN_REHEARSAL = """
     exists (select from statewatch.entries as own where own.run = entries.run and own.rehearse)
 """
+_HAS_DIALOGUE = """
+    (select bool_or(kind = 'messages') from statewatch.entries as own where own.run = entries.run)
+"""
+_UNREVIEWED = """
+    (select bool_and(kind <> 'review') from statewatch.entries as own where own.run = entries.run)
+"""
+# A review's verdict stands in its head as `review`, since the column `verdict` is the run's own.
+# The index `reviews_by_verdict` has the same expression.
+_REVIEW_VERDICT = """substring(split_part(body, ',"data":', 1) from '"review":"([a-z]+)"')"""
+_REVIEWED_AS = f"""
+    run in (
+        select run from statewatch.entries as review
+        where kind = 'review' and {_REVIEW_VERDICT} = %s and seq = (
+            select max(seq) filter (where kind = 'review') from statewatch.entries as own
+            where own.run = review.run
+        )
+    )
+"""
+NO_REVIEW = "none"
 _MOST_SLASHES = 8
 
 
@@ -49,6 +68,8 @@ class Filter:
     rehearse: bool | None = None  # only rehearsals, or none
     metadata: Sequence[str] = ()  # of runs: each `key=value` is in theirs
     wanting: str | None = None  # of runs: a workflow that is their own, or an intent's
+    review: str | None = None  # the verdict of the run's latest review, or NO_REVIEW
+    has_dialogue: bool = False
 
     def sql(self) -> tuple[str, list[Any]]:
         """A condition on `statewatch.entries`, and its parameters."""
@@ -60,10 +81,13 @@ class Filter:
             "decision = %s": self.decision,
             "verdict = %s": self.verdict,
             "task = %s": self.task,
+            _REVIEWED_AS: None if self.review == NO_REVIEW else self.review,
         }
         flags = {
             "silent": self.silent,
             PASSED: self.passed,
+            _UNREVIEWED: self.review == NO_REVIEW,
+            _HAS_DIALOGUE: self.has_dialogue,
             ROLLED_BACK: self.rolled_back,
             IN_REHEARSAL: self.rehearse is True,
             f"not {IN_REHEARSAL}": self.rehearse is False,

@@ -25,6 +25,7 @@ from statewatch.ledger.link import LedgerLink
 from statewatch.ledger.loading import Loader
 from statewatch.ledger.outbox import Outbox
 from statewatch.ledger.reading import INSTALLED, explain
+from statewatch.ledger.reviews import ReviewQueue
 from statewatch.ledger.sealer import UNSEALED_SECONDS, Sealer
 from statewatch.ledger.webhook import Webhook
 
@@ -78,6 +79,7 @@ class LedgerStore:
             load_private_key(settings.signing_key) if settings.signing_key else None,
             lambda data: self._outbox.add(lambda: self._encoder.event("checkpoint", data)),
         )
+        self.reviews = ReviewQueue(self._reader, self._lease, agent)
         self._webhook = Webhook(hook.get_secret_value()) if hook else None
         self._policies_noted = 0  # the place of the latest load in the outbox
         self._claiming = asyncio.Lock()

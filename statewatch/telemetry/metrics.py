@@ -22,6 +22,7 @@ from statewatch.core.model import (
     Decision,
     Ending,
     Kind,
+    Review,
     Ruling,
     Run,
     Verdict,
@@ -31,6 +32,7 @@ from statewatch.core.tracing import is_sampled
 from statewatch.policy import PolicySet
 from statewatch.policy.rules import INTENTS
 from statewatch.runs.ports import Listener
+from statewatch.telemetry.reviews import ReviewMetrics
 from statewatch.telemetry.series import OTHER, Label, Series, exemplar
 
 NO_MODEL = "unknown"
@@ -93,6 +95,7 @@ class Metrics(Listener):
         self._calls = counter(
             "statewatch_tool_calls_total", ["tool", "outcome"], "Tool calls that finished."
         )
+        self._reviews = ReviewMetrics(counter)
         self._gate_duration = Histogram(
             "statewatch_gate_duration_seconds",
             "Time that the gate added to a commit.",
@@ -173,6 +176,9 @@ class Metrics(Listener):
             for kind in {finding.kind for finding in run.findings}:
                 self._silent_effects[workflow, kind].inc()
 
+    def reviewed(self, run: Run, review: Review) -> None:
+        self._reviews.count(self._workflow_of(run), run, review)
+
     def run_dropped(self, run: Run) -> None:
         self._observing_in.pop(run, None)
 
@@ -214,3 +220,4 @@ class Metrics(Listener):
         self._silent_failures.start([workflow], _TRUTH)
         self._silent_effects.start([workflow], get_args(Kind))
         self._commits.start([workflow], get_args(Ruling))
+        self._reviews.start(workflow)

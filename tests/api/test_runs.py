@@ -245,5 +245,6 @@ def test_the_openapi_document_describes_the_real_answers(desk):
         "post", "/v1/runs/{id}/finish", {"ending": "completed", "cost_usd": 1}, id=run
     )
     assert judged["findings"] and judged["changes"] and judged["decisions"]
+    assert "error" in exchange("post", "/v1/runs/{id}/review", id=run)  # it is off
     assert "error" in exchange("get", "/v1/runs/{id}", id="nobody")
     assert seen == {(path, method) for path, item in document["paths"].items() for method in item}

@@ -78,6 +78,7 @@ def test_settings_keep_their_values_and_replace_the_pod(tmp_path):
         ("prometheusRule.objective=99", "objective"),
         ("config.database=postgresql://agent:secret@db/app", "use database.urlSecret"),
         ("config.redact.key=secret", "STATEWATCH_REDACT_KEY"),
+        ("config.review.api_key=secret", "review.apiKeySecret"),
         ("agent.containers=null", "needs agent.containers"),
     ],
 )
@@ -85,6 +86,27 @@ def test_a_mistake_in_the_values_is_named(value, named):
     command = [program("helm"), "template", "desk", CHART, *EXAMPLE, f"--set={value}"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1 and named in done.stderr and "secret@" not in done.stderr
+
+
+def test_review_gets_its_key_and_instructions_and_new_ones_replace_the_pod():
+    values = (
+        "--set=config.review.url=https://models.example.com/v1,config.review.model=m",
+        "--set=review.apiKeySecret.name=models,review.apiKeySecret.key=key",
+    )
+    first, second = (
+        render(*EXAMPLE, *values, f"--set-literal=review.instructions={text}")
+        for text in ("# Rules\nNo: refunds", "Other rules")
+    )
+    files = first["ConfigMap", "desk-statewatch"]["data"]
+    review = Settings(ledger="unused", **documents(files["statewatch.yaml"])[0]).review
+    assert (review.model, files[review.instructions[0].name]) == ("m", "# Rules\nNo: refunds")
+    before, after = (
+        r["Deployment", "desk-statewatch"]["spec"]["template"] for r in (first, second)
+    )
+    assert before["metadata"] != after["metadata"]
+    [sidecar] = [each for each in before["spec"]["initContainers"] if each["name"] == "statewatch"]
+    key = {"secretKeyRef": {"name": "models", "key": "key"}}
+    assert {"name": "STATEWATCH_REVIEW_API_KEY", "valueFrom": key} in sidecar["env"]
 
 
 def pods(tmp_path, values):

@@ -10,7 +10,7 @@ statewatch/sidecar: {{ include "statewatch.fullname" . | quote }}
 
 {{/* The pod's annotations: settings are read once, so a change must replace the pod. */}}
 {{- define "statewatch.podAnnotations" -}}
-statewatch/config: {{ include "statewatch.config" . | sha256sum | quote }}
+statewatch/config: {{ print (include "statewatch.config" .) .Values.review.instructions | sha256sum | quote }}
 {{- end }}
 
 {{/* Items of initContainers. Put them before the tool servers, so that they stop after those. */}}
@@ -32,6 +32,7 @@ statewatch/config: {{ include "statewatch.config" . | sha256sum | quote }}
   env:
     {{- include "statewatch.secretEnv" (dict
       "STATEWATCH_DATABASE" .Values.database.urlSecret
+      "STATEWATCH_REVIEW_API_KEY" .Values.review.apiKeySecret
       "STATEWATCH_LEDGER" .Values.database.ledgerUrlSecret) | trim | nindent 4 }}
     {{- with .Values.sidecar.env }}
     {{- toYaml . | nindent 4 }}
@@ -149,6 +150,9 @@ statewatch/config: {{ include "statewatch.config" . | sha256sum | quote }}
 {{- $_ = set $config "metrics_listen" (printf "%s:%d" .Values.listenHost (int .Values.sidecar.metricsPort)) -}}
 {{- if include "statewatch.policyConfigMap" . -}}
 {{- $_ = set $config "policies" (list "/etc/statewatch/policies") -}}
+{{- end -}}
+{{- if .Values.review.instructions -}}
+{{- $_ = set $config "review" (merge (dict "instructions" (list "/etc/statewatch/config/instructions.md")) ($config.review | default dict)) -}}
 {{- end -}}
 {{- if .Values.sidecar.signingKeySecret -}}
 {{- $_ = set $config "signing_key" "/etc/statewatch/signing/key.pem" -}}

@@ -7,6 +7,7 @@
   "metrics_listen" "listenHost and sidecar.metricsPort"
   "pg_password" "a secretKeyRef for STATEWATCH_PG_PASSWORD in sidecar.env"
   "http_token" "a secretKeyRef for STATEWATCH_HTTP_TOKEN in sidecar.env"
+  "review.api_key" "review.apiKeySecret"
   "redact.key" "a secretKeyRef for STATEWATCH_REDACT_KEY in sidecar.env"
   "approvals.webhook" "a secretKeyRef for STATEWATCH_APPROVALS_WEBHOOK in sidecar.env" }}
 {{- range $key, $instead := $elsewhere }}
@@ -25,6 +26,9 @@ metadata:
 data:
   statewatch.yaml: |
     {{- include "statewatch.config" . | nindent 4 }}
+  {{- with .Values.review.instructions }}
+  instructions.md: {{ toJson . }}
+  {{- end }}
 {{- with .Values.policies.files }}
 ---
 apiVersion: v1
