@@ -76,6 +76,7 @@ class ToolCalls:
         outside = self._prober.names(request.params["name"]) or not self.uses_database
         run, call = await self._start(request, outside)
         if call.refusal:
+            self._runs.gate_use.conclude(None, call, may_have_written=False)  # if it was paused
             await exchange.client.answer(self.tasks.refusal(request, call.refusal))
             return
         try:
@@ -172,9 +173,10 @@ class ToolCalls:
                     posting.overrule(task.state, _told(call, failure))
             else:
                 failed = self._failure_in(call, request, reply)
+                was_cut_short = call.ended_at is not None
                 await self._conclude(relayed, reply, failed and failed._replace(ran=True))
-                if call.refusal:
-                    posting.overrule(task.state, call.refusal)
+                if call.refusal or was_cut_short:  # its later commits may have been refused
+                    posting.overrule(task.state, _told(call, Failure(call.error or "", "other")))
 
     def _failure_in(self, call: Call, request: ClientMessage, reply: Reply) -> Failure | None:
         if isinstance(code := member(reply.message, "error").get("code"), int):

@@ -58,7 +58,7 @@ class ServerTask:
 
     def hear(self, state: Message) -> None:
         if not has_ended(self.state):
-            self.state = state
+            self.state = {**state, "taskId": self.id}
         if has_ended(state):
             self._news.set()
 

@@ -24,6 +24,13 @@ def fresh_tickets(app):
     app.sql("update tickets set status = 'open'")
 
 
+@pytest.fixture
+def go(tmp_path):
+    """The file for which the work of the peer `jobs` waits."""
+    yield tmp_path / "go"
+    (tmp_path / "go").touch()
+
+
 @pytest.fixture(scope="module")
 def serve_desk(serve_module, app):
     """A sidecar in front of the desk, as `sse`, `json`, `resumable` and `stdio`."""

@@ -62,6 +62,10 @@ def text(result):
     return result["content"][0]["text"]
 
 
+def verdict_now(sidecar, run):
+    return sidecar.http.post(f"/v1/runs/{run}/check").json()["verdict"]
+
+
 class Mcp:
     def __init__(self, sidecar, server, *, modern=False, handshake=True, headers=(), **offered):
         self.http, self.path, self.modern = sidecar.http, f"/mcp/{server}", modern

@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from statewatch.database.cluster import free_port
-from tests.mcp.support import Mcp, messages, text
+from tests.mcp.support import Mcp, messages, text, verdict_now
+from tests.support.sidecar import eventually
 
 LIMIT = 3_000_000
 POLICY = """
@@ -282,6 +283,41 @@ def test_a_slow_call_fails_at_its_limit_and_is_cancelled(sidecar, client, server
     assert cancelled.wait(30)
     assert server.heard[1]["message"]["params"]["requestId"] == server.heard[0]["message"]["id"]
     assert only_call(sidecar, run)["outcome"] == "transient"
+
+
+@pytest.mark.parametrize(
+    ("script", "verdict"),
+    [
+        (Handler.hang_up, "error"),
+        (lambda request: request.reply(200, ": nothing\n\n", EVENTS), "error"),
+        (lambda request: request.reply(504, "<h1>Gateway Timeout</h1>"), "error"),
+        (lambda request: request.reply(429), "pass"),
+    ],
+)
+def test_a_call_without_the_servers_own_answer_may_still_write(
+    sidecar, client, server, script, verdict
+):
+    run, server.script = sidecar.open(), script
+    client.post(client.calling("work", run))
+    assert sidecar.finish(run)["verdict"] == verdict
+
+
+def test_an_answer_after_the_grace_period_is_still_heard(sidecar, client, server):
+    may_answer, run = threading.Event(), sidecar.open()
+    calling = client.calling("work", run)
+
+    def script(request):
+        if request.message["method"] != "tools/call":
+            return request.reply(202)
+        client.notify("notifications/cancelled", requestId=calling["id"])
+        may_answer.wait(30)
+        return answer_plainly(request)
+
+    server.script = script
+    client.post(calling)  # it ends with the grace period
+    assert verdict_now(sidecar, run) == "error"
+    may_answer.set()
+    eventually(lambda: verdict_now(sidecar, run) == "pass")
 
 
 @pytest.mark.parametrize("streamed", [False, True])

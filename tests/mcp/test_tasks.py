@@ -9,7 +9,17 @@ import pytest
 
 from statewatch.database.cluster import free_port
 from tests.mcp.conftest import listens
-from tests.mcp.support import NEVER_SOLVED, PEERS, Mcp, command, installed, messages, text
+from tests.mcp.support import (
+    INSTALLED,
+    NEVER_SOLVED,
+    PEERS,
+    Mcp,
+    command,
+    installed,
+    messages,
+    text,
+    verdict_now,
+)
 from tests.support.sidecar import eventually
 
 pytestmark = pytest.mark.usefixtures("fresh_tickets")
@@ -45,19 +55,13 @@ class Jobs(Mcp):
 
 @pytest.fixture(scope="module")
 def sidecar(serve_module, app):
-    return serve_module(app, NEVER_SOLVED, mcp={"jobs": JOBS, "probed": PROBED}, limits=BRIEF)
+    servers = {"jobs": JOBS, "probed": PROBED, "cancelled": JOBS}
+    return serve_module(app, NEVER_SOLVED, mcp=servers, limits={"grace_seconds": 0.1})
 
 
 @pytest.fixture(params=[False, True], ids=["2025", "extension"])
 def jobs(sidecar, request):
     return Jobs(sidecar, "jobs", modern=request.param)
-
-
-@pytest.fixture
-def go(tmp_path):
-    """The file for which the work waits."""
-    yield tmp_path / "go"
-    (tmp_path / "go").touch()
 
 
 def status(app):
@@ -107,10 +111,13 @@ def test_a_task_that_fails_is_a_failed_call(sidecar, jobs):
     assert (call["is_error"], call["error"]) == (True, "broke")
 
 
-def test_a_cancelled_task_is_a_failed_call(sidecar, jobs, go):
-    run = sidecar.open()
+def test_a_cancelled_task_is_a_failed_call_that_may_still_write(sidecar, jobs, go):
+    jobs, run = Jobs(sidecar, "cancelled", modern=jobs.modern), sidecar.open()
     assert jobs.about("tasks/cancel", jobs.begin(run, after=str(go)))["status"] == "cancelled"
-    assert sidecar.finish(run)["calls"][0]["error"] == "its task was cancelled"
+    assert sidecar.get(run)["calls"][0]["error"] == "its task was cancelled"
+    assert verdict_now(sidecar, run) == "error"
+    jobs.post(jobs.calling("work", run, dies=True))
+    eventually(lambda: verdict_now(sidecar, run) == "pass")
 
 
 def test_a_rehearsed_task_commits_nothing(sidecar, app, jobs):
@@ -121,10 +128,12 @@ def test_a_rehearsed_task_commits_nothing(sidecar, app, jobs):
     assert status(app) == "open"
 
 
-def test_a_run_that_ends_first_cuts_the_call_short(sidecar, jobs, go):
-    run = sidecar.open()
-    jobs.begin(run, after=str(go))
+def test_a_run_that_ends_first_cuts_the_call_short(sidecar, app, jobs, go):
+    run = sidecar.open(rehearse=True)
+    task = jobs.begin(run, sql=HOLD, after=str(go))
     assert sidecar.finish(run)["calls"][0]["error"] == "the run ended before this call did"
+    go.touch()
+    assert jobs.end_of(task)[1]["isError"] and status(app) == "open"
 
 
 @pytest.mark.parametrize("modern", [False, True])
@@ -165,6 +174,17 @@ def test_a_task_is_bounded_by_call_seconds_and_a_refused_call_is_a_failed_task(a
 
     state, result = jobs.end_of(jobs.begin(sidecar.open("idle")))
     assert state["status"] == "failed" and result["isError"]
+
+
+@pytest.mark.programs
+def test_the_typescript_sdk_with_the_extension(sidecar):
+    said = subprocess.check_output(
+        [installed("node/node"), "--input-type=module", "-", f"{sidecar.url}/mcp/jobs", SOLVE],
+        input=(PEERS / "typescript_tasks.mjs").read_text(),
+        cwd=INSTALLED / "node",
+        text=True,
+    )
+    assert json.loads(said)["isError"] and "never-solved" in said
 
 
 @pytest.mark.programs

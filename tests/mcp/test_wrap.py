@@ -96,6 +96,17 @@ def test_the_process_is_one_run_that_ends_idle(app, wrap, goodbye):
     assert not is_alive(pid)
 
 
+def test_a_server_gets_the_gate_as_an_argument_and_its_task_is_overruled(wrap, go):
+    wrapped = wrap(NEVER_SOLVED, *command("jobs"), "{database_url}")
+    arguments = {"sql": "update tickets set status = 'solved'", "after": str(go)}
+    handle = wrapped.ask("tools/call", {"name": "work", "arguments": arguments, "task": {}})
+    assert handle["result"]["task"]["status"] == "working"
+    go.touch()
+    notice = wrapped.read()["params"]
+    assert notice["status"] == "failed" and "never-solved" in notice["statusMessage"]
+    assert wrapped.close() == 0
+
+
 def test_a_call_after_a_quiet_time_begins_a_new_run(app, wrap, tmp_path):
     (tmp_path / "config.yaml").write_text("limits: {idle_seconds: 0.3}")
     flags = ["--workflow", "quiet", "--config", tmp_path / "config.yaml"]

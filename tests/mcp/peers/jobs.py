@@ -27,6 +27,8 @@ def send(**message):
 
 def work(sql=None, after=None, fails=False, dies=False, text=None):
     """`after` is a file to wait for."""
+    if after:
+        Path(f"{after}.begun").touch()
     while after and not Path(after).exists():
         time.sleep(0.01)
     if dies:
@@ -72,6 +74,7 @@ def call(id, params):
         task = uuid.uuid4().hex
         times = dict.fromkeys(("createdAt", "lastUpdatedAt"), "2026-01-01T00:00:00Z")
         states[task] = state = {"taskId": task, "status": "working", **times}
+        state["ttlMs" if extension else "ttl"] = None
         ended[task] = threading.Event()
         send(id=id, result={**state, "resultType": "task"} if extension else {"task": state})
         threading.Thread(target=work_as_task, args=(task, arguments, extension)).start()
@@ -92,6 +95,10 @@ for line in sys.stdin:
     elif method == "initialize":
         about = {"serverInfo": {"name": "jobs", "version": "1"}, "capabilities": {"tools": {}}}
         send(id=id, result={"protocolVersion": params["protocolVersion"], **about})
+    elif method == "server/discover":
+        offered = {"tools": {}, "extensions": {RESERVED + "tasks": {}}}
+        about = {"supportedVersions": ["2026-07-28"], "capabilities": offered}
+        send(id=id, result={**about, "resultType": "complete", "ttlMs": 0, "cacheScope": "private"})
     elif method == "tools/call":
         call(id, params)
     elif method == "tasks/list":
@@ -103,5 +110,5 @@ for line in sys.stdin:
     else:
         if method == "tasks/cancel":
             states[task]["status"] = "cancelled"
-        send(id=id, result=states[task])
+        send(id=id, result={**states[task], "resultType": "complete"})
 os._exit(0)
