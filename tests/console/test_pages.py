@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from statewatch.core.model import Unjudged
+from statewatch.core.model import RunWarning, Unjudged
 from statewatch.core.records import Change, Column, Table
 from statewatch.core.redaction import Redaction
 from statewatch.policy import parse_policies
@@ -45,6 +45,7 @@ def record_nasty_run(store):
     store.note_decision(run, held)
     store.commit(run, decide(run, changes=changes))
     store.note_call(run, call)
+    run.warnings.append(RunWarning("unprobed_tool", NASTY, NASTY, NASTY))
     store.note_end(end(run, [finding]))
 
 
@@ -160,6 +161,7 @@ def test_the_agents_text_stays_text_on_every_page(reader):
     [run] = [link for link in reader.links("/runs", "/runs/") if "script" in link]
     [decision] = reader.links("/blocked?decision=held", "/decisions/")
     [approval] = reader.links("/approvals", "/approvals/")
+    assert "Warning: " in reader.get(run).text
     for address in (
         "/",
         "/runs",
