@@ -20,6 +20,7 @@ Ending = Literal["completed", "handoff", "truncated", "error"]
 GivenIntents = Sequence[Mapping[str, Any]]  # each `workflow` and `params`, or `expect`
 ErrorClass = Literal["transient", "precondition", "not_found", "invalid_arguments", "other"]
 
+_LARGEST_RESULT = 2 << 20  # a body that the sidecar refuses would leave the call unfinished
 _ERRORS = {kind.code: kind for kind in errors.StatewatchError.__subclasses__()}
 
 
@@ -160,6 +161,7 @@ class Call:
 
     result: Document  # the call as the sidecar last gave it
     _failure: Document | None = None
+    _returned: Document | None = None
 
     @property
     def id(self) -> str:
@@ -179,10 +181,19 @@ class Call:
         """Mark the call as failed, for a tool that returns its errors instead of raising them."""
         self._failure = {"is_error": True, "error": error[:10_000], "outcome": outcome}
 
+    def returned(self, value: Any) -> None:
+        """Say what the tool answered. The sidecar keeps it under `record_results`."""
+        try:
+            text = jsontext.dumps(_plain(value))
+        except TypeError:
+            text = jsontext.dumps(str(value))
+        fits = len(text) <= _LARGEST_RESULT
+        self._returned = {"result": jsontext.loads(text)} if fits else {"result_too_large": True}
+
     def _ending(self, error: BaseException | None) -> Document:
         if error is not None and not self._failure:
             self.fail(f"{type(error).__name__}: {error}")
-        return self._failure or {"is_error": False}
+        return (self._failure or {"is_error": False}) | (self._returned or {})
 
 
 class _RunBase:
@@ -250,6 +261,11 @@ class Run(_RunBase):
         """Add to the run's metadata. None removes a key."""
         return self._keep(_send(self._http, "PATCH", self._path, _given(metadata=metadata)))
 
+    def add_messages(self, messages: Sequence[Any]) -> Document:
+        """Append to the dialogue: OpenAI's or Anthropic's messages, as dicts or SDK objects."""
+        body = {"messages": _plain(messages)}
+        return self._keep(_send(self._http, "POST", f"{self._path}/messages", body))
+
     def get(self) -> Document:
         return self._keep(_send(self._http, "GET", self._path))
 
@@ -268,8 +284,11 @@ class Run(_RunBase):
         reply: str | None = None,
         cost_usd: Decimal | float | None = None,
         intents: GivenIntents | None = None,
+        messages: Sequence[Any] | None = None,
     ) -> Document:
         body = {"ending": ending, "reply": reply, "cost_usd": cost_usd, **_given(intents=intents)}
+        if messages:
+            body["messages"] = _plain(messages)
         return self._keep(_send(self._http, "POST", f"{self._path}/finish", body))
 
 
@@ -309,6 +328,10 @@ class AsyncRun(_RunBase):
         body = _given(metadata=metadata)
         return self._keep(await _send_async(self._http, "PATCH", self._path, body))
 
+    async def add_messages(self, messages: Sequence[Any]) -> Document:
+        body = {"messages": _plain(messages)}
+        return self._keep(await _send_async(self._http, "POST", f"{self._path}/messages", body))
+
     async def get(self) -> Document:
         return self._keep(await _send_async(self._http, "GET", self._path))
 
@@ -325,8 +348,11 @@ class AsyncRun(_RunBase):
         reply: str | None = None,
         cost_usd: Decimal | float | None = None,
         intents: GivenIntents | None = None,
+        messages: Sequence[Any] | None = None,
     ) -> Document:
         body = {"ending": ending, "reply": reply, "cost_usd": cost_usd, **_given(intents=intents)}
+        if messages:
+            body["messages"] = _plain(messages)
         return self._keep(await _send_async(self._http, "POST", f"{self._path}/finish", body))
 
 
@@ -336,6 +362,15 @@ def _given(
     """Without the keys that are unset, which an older sidecar would refuse."""
     body: Document = {} if intents is None else {"intents": [dict(each) for each in intents]}
     return body if metadata is None else {**body, "metadata": dict(metadata)}
+
+
+def _plain(value: Any) -> Any:
+    """With the pydantic models of an SDK as JSON."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _path(run_id: str) -> str:

@@ -161,7 +161,7 @@ class Sidecar:
         )
         metrics.add(HealthMetrics(self._settings.agent, self._health))
         self._reviewer.on_review = metrics.reviewed
-        listeners: list[Listener] = [metrics, LogListener()]
+        listeners: list[Listener] = [metrics, LogListener(), self._runs.traces]
         if traces := trace_listener(self._settings, self._redaction):
             listeners.insert(0, traces)  # so that the others see the trace id
             stack.callback(traces.close)

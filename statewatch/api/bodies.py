@@ -175,6 +175,10 @@ class FinishCall(Body):
     is_error: StrictBool
     error: str | None = None
     """What the tool said."""
+    result: Any = None
+    """What the tool answered, as any JSON. It is kept under `record_results`."""
+    result_too_large: StrictBool = False
+    """In place of a result that cannot be sent, so that no rule takes it for null."""
     outcome: (
         Literal["ok", "transient", "precondition", "not_found", "invalid_arguments", "other"] | None
     ) = None
@@ -202,7 +206,7 @@ BodyType = TypeVar("BodyType", bound=Body)
 
 
 async def read_body(request: Request, model: type[BodyType], limit: int) -> BodyType:
-    text = await _read_bytes(request, limit)
+    text = await read_bytes(request, limit, "limits.api_body_bytes")
     try:
         given = jsontext.loads(text) if text.strip() else {}
     except ValueError as error:
@@ -220,7 +224,7 @@ async def read_body(request: Request, model: type[BodyType], limit: int) -> Body
         raise BadInput(" ".join(problems)) from None
 
 
-async def _read_bytes(request: Request, limit: int) -> bytes:
+async def read_bytes(request: Request, limit: int, setting: str) -> bytes:
     text = bytearray()
     if int(request.headers.get("content-length", 0)) <= limit:
         async for piece in request.stream():
@@ -229,7 +233,7 @@ async def _read_bytes(request: Request, limit: int) -> bytes:
                 break
         else:
             return bytes(text)
-    raise BodyTooLarge(f"The body is larger than {limit} bytes (limits.api_body_bytes).")
+    raise BodyTooLarge(f"The body is larger than {limit} bytes ({setting}).")
 
 
 def _nested_too_deeply(value: Any) -> bool:

@@ -194,7 +194,7 @@ class RunAnswer(_Answer):
     decisions: list[DecisionAnswer]
     messages: list[UtteranceAnswer]
     dialogue_cut: bool
-    """Whether `messages` lacks what went past `limits.dialogue_bytes`."""
+    """Whether `messages` went past `limits.dialogue_bytes`, or its spans were incomplete."""
 
 
 class ProblemAnswer(_Answer):

@@ -21,6 +21,7 @@ from statewatch.api.bodies import (
     StartCall,
     read_body,
 )
+from statewatch.api.otlp import OtlpApi
 from statewatch.core import tracing
 from statewatch.core.documents import call_document, run_document, run_json
 from statewatch.core.errors import NotFound, StatewatchError
@@ -46,6 +47,7 @@ class RunApi:
             Route("/v1/runs/{id}/check", self.check_run, methods=["POST"]),
             Route("/v1/runs/{id}/review", self.review_run, methods=["POST"]),
             Route("/v1/runs/{id}", self.get_or_patch_run, methods=["GET", "PATCH"]),
+            *OtlpApi(self.runs).routes(),
             Route("/openapi.json", _openapi),
         ]
         handlers: dict[Any, Callable[[Request, Any], Awaitable[Response]]] = {
@@ -135,6 +137,8 @@ class RunApi:
         call = next((call for call in reversed(run.calls) if call.id == call_id), None)
         if call is None:
             raise NotFound(f"Run {run.id} has no call {call_id[:130]!r}.")
+        if not body.result_too_large:
+            self.runs.keep_result(call, body.result)
         self.runs.finish_call(call, is_error=body.is_error, error=body.error, outcome=body.outcome)
         return self._call(call, 200)
 

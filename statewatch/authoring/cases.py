@@ -54,6 +54,8 @@ class CaseCall(_Shape):
     arguments: Any = {}
     sql: Annotated[list[Text], BeforeValidator(_transactions)] = []
     is_error: bool = False
+    result: Any = None
+    messages: Entries[dict[str, Any]] = []  # said before it
     approved: bool = False
     intents: CaseIntents | None = None  # stated just before the call
     decision: Ruling | None = None
@@ -72,6 +74,7 @@ class Case(Start):
     name: Text
     calls: Entries[CaseCall] = []
     intents: CaseIntents | None = None  # stated when the run is finished
+    messages: Entries[dict[str, Any]] = []  # there from the start
     reply: str | None = None
     findings: Entries[Annotated[Due, BeforeValidator(_by_rule)]] = []
     approvals: Names = []

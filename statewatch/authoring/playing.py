@@ -12,6 +12,7 @@ from statewatch.core.errors import BadInput
 from statewatch.core.model import Call, Run
 from statewatch.core.netting import NetChanges
 from statewatch.core.yamlfile import as_json
+from statewatch.dialogue.formats import read_messages
 from statewatch.runs.attribution import Claim
 from statewatch.runs.memory import FixedDatabase, MemoryStore, PlayedCommit, engine_in_memory
 from statewatch.runs.ports import Captured
@@ -27,6 +28,8 @@ async def play(bench: Workbench, suite: Suite, number: int) -> tuple[Run, list[s
     where = partial(suite.document.where, "cases", number)
     with _located(where()):
         run = await runs.open(RunRequest(workflow, f"case-{number + 1}", params))
+    with _located(where("messages")):
+        await runs.add_messages(run.id, read_messages(as_json(case.messages)))
     problems = []
     async with bench.undone():
         await bench.prepare(case, ("cases", number))
@@ -34,6 +37,8 @@ async def play(bench: Workbench, suite: Suite, number: int) -> tuple[Run, list[s
             store.approving = written.approved
             with _located(where("calls", seq - 1, "intents")):
                 await runs.amend(run.id, {}, intents=as_json(written.intents))
+            with _located(where("calls", seq - 1, "messages")):
+                await runs.add_messages(run.id, read_messages(as_json(written.messages)))
             if problem := await _play_call(bench, runs, run, written):
                 problems.append(f"call {seq} ({written.tool}) {problem}")
         with _located(where("intents")):
@@ -55,6 +60,7 @@ async def _play_call(bench: Workbench, runs: Runs, run: Run, written: CaseCall) 
     failure = None
     if not call.refusal:
         failure = await _run_tool(bench, runs, Claim(run_id=run.id, call=call), written.sql)
+        runs.keep_result(call, as_json(written.result))
         runs.finish_call(call, is_error=written.is_error or failure is not None)
     if failure and not written.is_error:
         return f"failed: {failure}"

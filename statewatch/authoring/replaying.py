@@ -50,7 +50,10 @@ async def replay(recorded: Run, policies: PolicySet, database: FixedDatabase) ->
     live.errors += [error for error in recorded.errors if error.policy is None]
     await runs.registry.add(live)
     calls: dict[str, Call] = {}  # the new ones, by the id of the recorded ones
-    for _, stage, what in _moments(recorded):
+    heard = [each for each in recorded.messages if not each.late]
+    run.dialogue_cut = recorded.dialogue_cut
+    for at, stage, what in _moments(recorded):
+        run.messages = [each for each in heard if each.at <= at.timestamp() * 1e9]
         if isinstance(what, Decision):
             call = calls.get(what.call.id) if what.call else None
             await _change_rows(runs, Claim(live, call=call), what)
@@ -60,7 +63,9 @@ async def replay(recorded: Run, policies: PolicySet, database: FixedDatabase) ->
             vetoed = _was_refused(recorded, what)
             calls[what.id] = await runs.start_call(run, what.tool, what.arguments, vetoed=vetoed)
         elif recorded.is_whole_job:  # a lone call would take its run with it, unjudged
+            calls[what.id].result, calls[what.id].result_kept = what.result, what.result_kept
             runs.finish_call(calls[what.id], is_error=what.is_error)
+    run.messages = heard
     if run.verdict is None:  # a lone write has ended with its decision
         await runs.finish(run.id, recorded.ending or "completed", recorded.reply)
     return run

@@ -87,9 +87,14 @@ def run_lines(
     calls = (
         f"{plain(call.id)} {plain(call.tool)} {_named_values(call.arguments, full)}: "
         + _word(call.outcome or "unfinished")
+        + (f" -> {_value(call.result, full)}" if call.result is not None else "")
         for call in run.calls
     )
     yield from _section("Calls", calls)
+    said = (
+        f"{each.role:9} {'(late) ' * each.late}{_cut(each.text, full)}" for each in run.messages
+    )
+    yield from _section("Dialogue", [*said, *["(part of it is missing)"] * run.dialogue_cut])
     decisions = (line for each in run.decisions for line in _decision(each, requests, full))
     yield from _section("Decisions", decisions)
 

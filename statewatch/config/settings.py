@@ -44,6 +44,8 @@ class Limits(_Section):
     """A policy file, also once its aliases are expanded."""
     api_body_bytes: Bytes = 4 << 20
     """The body of a run API request."""
+    otlp_bytes: Bytes = 32 << 20
+    """The body of a request with spans or log events, also once it is unzipped."""
     mcp_message_bytes: Bytes = 16 << 20
     """One MCP message, in either direction."""
     sql_message_bytes: Bytes = 64 << 20

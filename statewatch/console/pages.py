@@ -74,6 +74,7 @@ def run(connection: SyncConnection, query: PageQuery) -> Document:
         "requests": approvals.requests_of(connection, found.decisions),
         "findings": query.part(found.findings, "findings", ROWS),
         "changes": query.part(list(found.changes), "changes", ROWS),
+        "said": query.part(found.messages, "dialogue", 2 * ROWS),
         "steps": query.part(_steps(found), "steps", ROWS),
     }
 

@@ -118,6 +118,10 @@ class Utterance:
     span: str = field(default="", compare=False)  # the id of the span that told of it, if one did
     late: bool = field(default=False, compare=False)  # it came after the verdict
 
+    @property
+    def is_call(self) -> bool:
+        return self.role == "assistant" and self.text.startswith(CALL_MARK)
+
 
 @dataclass(slots=True, eq=False)
 class Call:
@@ -244,7 +248,7 @@ class Run:
     decisions: list[Decision] = field(default_factory=list)
     changes: NetChanges = field(default_factory=NetChanges)
     messages: list[Utterance] = field(default_factory=list)
-    dialogue_cut: bool = False  # `messages` lacks what went past `limits.dialogue_bytes`
+    dialogue_cut: bool = False  # `messages` went past its limit, or its spans were incomplete
 
     ended_at: datetime | None = None
     ending: Ending | None = None

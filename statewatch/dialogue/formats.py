@@ -90,6 +90,8 @@ def _beside_the_content(message: Mapping[str, Any]) -> Iterator[Any]:
 
 def _parts(role: Speaker, parts: Sequence[Any]) -> Iterator[Said]:
     """Each call and result stands alone, so that a rule can tell it from what was said."""
+    if not any(map(_is_result, parts)):
+        parts = sorted(parts, key=_is_call)  # instrumentation puts calls first or last
     words: list[str] = []
     for part in parts:
         if _is_call(part) or _is_result(part):

@@ -25,12 +25,13 @@ class ModelCall(NamedTuple):
     given: Sequence[Said]  # the history, and what is new
     answered: Sequence[Said]
     run: str | None = None  # if its span names one
+    whole: bool = True  # False if some of its messages were dropped, hidden or cut on the way
 
 
 def with_messages(dialogue: Sequence[Utterance], said: Sequence[Said], at: int) -> list[Utterance]:
     """Append. Only what spans have told already is not repeated."""
     if dialogue and all(each.span for each in dialogue):
-        said, _ = _unheard(_said(dialogue, str), said)
+        said = _unheard(_said(dialogue, str), said)
     at = max(at, dialogue[-1].at) if dialogue else at
     return _numbered([*dialogue, *(Utterance(0, role, text, at) for role, text in said)])
 
@@ -67,38 +68,51 @@ def within(dialogue: Sequence[Utterance], most_bytes: int) -> list[Utterance]:
 
 def _news(heard: list[Said], given: list[Said], answered: list[Said]) -> list[Said]:
     """What a model call adds to the dialogue before it."""
-    if any(said.role == "assistant" for said in given) or _begins_alike(heard, given):
-        new, reached = _unheard(heard, given)
-    else:
-        # The provider keeps the history, so a second "yes" is no repeat, unless it is a retry.
-        answers = [at for at, said in enumerate(heard) if said.role == "assistant"]
-        waiting = heard[answers[-1] + 1 :] if answers else heard
-        new = [s for s in given if s not in (heard if s.role == "system" else waiting)]
-        reached = len(heard)
-    if not new and heard[reached : reached + len(answered)] == answered:
+    prompts = [said for said in given if said.role == "system" and said not in heard]
+    turns, history = _turns(heard), _turns(given)
+    if not prompts and turns == [*history, *answered]:
         return []  # two instrumentations saw the one call
-    return [*new, *answered]
+    if shared := _overlap(turns, history):
+        new = history[shared:]
+    elif any(said.role == "assistant" for said in history) or (
+        prompts and history[:1] == turns[:1]
+    ):
+        new = _unheard(turns, history)  # a history that was edited, or is shown to a second agent
+    else:
+        new = history  # the provider keeps the history, so a second "yes" is no repeat
+    return [*prompts, *new, *answered]
 
 
-def _begins_alike(heard: Sequence[Said], given: Sequence[Said]) -> bool:
-    first_heard, first_given = (
-        next((said for said in each if said.role != "system"), None) for each in (heard, given)
+def _turns(said: Sequence[Said]) -> list[Said]:
+    return [each for each in said if each.role != "system"]
+
+
+def _overlap(heard: list[Said], history: list[Said]) -> int:
+    """How much of the dialogue's end a history begins with."""
+    for size in range(min(len(heard), len(history)), 0, -1):
+        if heard[-size] == history[0] and heard[-size:] == history[:size]:
+            return size
+    return 0
+
+
+def _unheard(heard: list[Said], history: Sequence[Said]) -> list[Said]:
+    """What of a history is not among `heard` in that order."""
+    new: list[Said] = []
+    reached = 0
+    last_answer = max(
+        (at for at, said in enumerate(history) if said.role == "assistant"), default=-1
     )
-    return first_heard == first_given
-
-
-def _unheard(heard: list[Said], history: Sequence[Said]) -> tuple[list[Said], int]:
-    """What of a history is not among `heard` in that order, and how far the rest reaches."""
-    new, reached = [], 0
-    for said in history:
+    for at, said in enumerate(history):
         # A system prompt leads each history, wherever it was first heard.
         if said.role == "system" and said in heard:
             continue
         try:
             reached = heard.index(said, reached) + 1
         except ValueError:
+            if at == last_answer:  # what replies to an unheard answer is unheard too
+                return [*new, *history[at:]]
             new.append(said)
-    return new, reached
+    return new
 
 
 def _without_repeats(
@@ -107,12 +121,13 @@ def _without_repeats(
     """A later call that came first has told, in its history, what belongs to this one."""
     kept: list[Utterance] = []
     prompts = {said for said in new if said.role == "system"}
-    owed = [said for said in new if said.role != "system"]
+    owed = _turns(new)
     for _, utterances in groupby(later, lambda each: (each.at, each.span)):
         group = list(utterances)
         told = _said(group, spell)
         repeats: set[int] = set()
-        if owed and (answered or owed)[-1] in told:
+        # A group's last utterance is its own answer, unless it tells of the very same call.
+        if owed and ((answered or owed)[-1] in told[:-1] or _turns(told) == owed):
             reached = 0
             for said in owed:
                 if said in told[reached:]:

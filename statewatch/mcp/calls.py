@@ -17,6 +17,7 @@ from statewatch.mcp.naming import Naming, pass_trace_on, traceparent_of
 from statewatch.mcp.outcomes import Classifier, Failure, leaves_open, wants_input
 from statewatch.mcp.peers import ServerFailed
 from statewatch.mcp.probes import Prober, Sighting
+from statewatch.mcp.results import result_of
 from statewatch.mcp.task_board import TaskBoard
 from statewatch.mcp.tasks import ServerTask, handle_in
 from statewatch.runs.attribution import Claim
@@ -199,6 +200,8 @@ class ToolCalls:
         if goes_on and not call.refusal:
             self._pause(relayed.run, call, exchange.request, reply)
         else:
+            if self._runs.context.settings.record_results:
+                self._runs.keep_result(call, result_of(reply))
             self._finish(call, failed)
 
     async def _abandon(self, relayed: _Relayed, cause: str) -> None:

@@ -75,7 +75,6 @@ class Tie:
         self.key = [literal for literal in self.literal_key if literal.decided]
         self.sql_key = [literal for literal in self.literal_key if not literal.decided]
         self.needs_sql = bool(selector.where or self.sql_key)  # to know what it selects
-        self.where_params = selector.where.params if selector.where else ()
         self._check_images([selector.where], ("old", "new"))
         if at:
             self._check_images(rule.expressions, ("each", "each_old"))

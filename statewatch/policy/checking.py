@@ -24,7 +24,8 @@ from statewatch.policy.sql import Statement, comparable
 _Mistakes = dict[str, str | None]  # each with its SQLSTATE, if PostgreSQL found it
 _TABLES_PER_GLOB = 20  # on which PostgreSQL is asked about a rule's SQL
 _UNKNOWN = re.compile(r'(column|relation) "?([^"]+?)"? does not exist')
-_RUN_COLUMNS = ("call", "table_name", "op", "key", "before", "after", *CALLS.positions)
+_RUN_COLUMNS = ["call", "table_name", "op", "key", "before", "after", *CALLS.positions]
+_RUN_COLUMNS += ["result", "role", "text"]
 
 
 class _Trial(NamedTuple):

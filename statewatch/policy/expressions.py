@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from statewatch.core.yamlfile import suggestion
+from statewatch.policy.results import reads_results
 from statewatch.policy.tokens import Role, SqlMistake, Token, at, has_alias, roles
 
 IMAGES = ("old", "new", "each", "each_old")
 WHOLE_ROW = "*"
 CALL = "call"  # the row of the current call
-_RUN_TABLES = ("calls", "changes")
+_RUN_TABLES = ("calls", "changes", "messages")
+RESULTS = "results"  # among `run_tables`: `run.calls` with its column `result`
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,8 @@ class Expression:
 def analyse(text: str, origin: str, tokens: Sequence[Token]) -> Expression:
     parts, role_of = [[""]], roles(tokens)
     run_tables: set[str] = set()
+    tables = _live_tables(tokens, role_of)
+    sent_as = {"calls": RESULTS} if reads_results(tokens, role_of, bool(tables)) else {}
     index = 0
     while index < len(tokens):
         token = tokens[index]
@@ -45,10 +49,11 @@ def analyse(text: str, origin: str, tokens: Sequence[Token]) -> Expression:
         if token.kind == "param":
             parts += [[token.text[1:]], [""]]
         elif table := _run_table(tokens, index, role_of[index]):
-            run_tables.add(table)
+            sent = sent_as.get(table, table)
+            run_tables.add(sent)
             # A CTE named plainly `calls` would hide an application's table of that name.
             named = "" if has_alias(tokens, index + 3) else f" {table}"
-            parts[-1].append(f'"run.{table}"{named}' if role_of[index] else table)
+            parts[-1].append(f'"run.{sent}"{named}' if role_of[index] else table)
             index += 2
         else:
             parts[-1].append(token.text)
@@ -66,7 +71,7 @@ def analyse(text: str, origin: str, tokens: Sequence[Token]) -> Expression:
             and tokens[n].name not in own
             and at(tokens, n - 1).word != "as"
         ),
-        tables=_live_tables(tokens, role_of),
+        tables=tables,
         run_tables=frozenset(run_tables),
         uses_call=any(_names_the_call(tokens, n) for n in free),
     )

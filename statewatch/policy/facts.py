@@ -1,16 +1,17 @@
 """What policy SQL can see of a run, besides the rows that it is about."""
 
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from statewatch.core import jsontext, sqlstates
 from statewatch.core.documents import change_document, omissible, unparsed_json
 from statewatch.core.errors import QueryFailed
-from statewatch.core.model import Call, Run
+from statewatch.core.model import CALL_MARK, Call, Run
 from statewatch.core.records import Change, Column, Table
-from statewatch.core.redaction import Redaction
+from statewatch.core.redaction import Redaction, is_redacted
+from statewatch.policy.expressions import RESULTS
 from statewatch.policy.literals import JSON_TYPES, as_text
 from statewatch.policy.rules import Policy
 
@@ -56,12 +57,16 @@ def _jsonb(value: Any) -> str:
 
 
 def calls_json(calls: Iterable[Call]) -> str:
-    return _jsonb(
-        [
-            {"seq": c.seq, "tool": c.tool, "arguments": c.arguments, "is_error": c.is_error}
-            for c in calls
-        ]
-    )
+    return _jsonb([_call_row(call) for call in calls])
+
+
+def _call_row(call: Call) -> dict[str, Any]:
+    return {
+        "seq": call.seq,
+        "tool": call.tool,
+        "arguments": call.arguments,
+        "is_error": call.is_error,
+    }
 
 
 class ChangeLog:
@@ -122,6 +127,16 @@ class ChangeLog:
         return self._numbers[column.base, text]
 
 
+class ReadsTheRun(Protocol):
+    """A rule, an expression or a statement."""
+
+    @property
+    def params(self) -> Collection[str]: ...
+
+    @property
+    def run_tables(self) -> Collection[str]: ...
+
+
 class Facts:
     """For one judgement. Each part is worked out only if some SQL mentions it."""
 
@@ -139,7 +154,43 @@ class Facts:
         self._log = log
         self._pending = pending  # the changes of the commit that is being judged
 
-    def unset(self, policy: Policy, params: Iterable[str]) -> list[str]:
+    def lack(self, policy: Policy, sql: ReadsTheRun | None) -> str | None:
+        """Why this SQL must not run: it would take what is not known for what did not happen."""
+        if sql is None:
+            return None
+        if unset := self._unset(policy, sql.params):
+            return f"the run has no value for the param {', '.join(unset)}"
+        if "messages" in sql.run_tables and (lack := self._dialogue_lack()):
+            return lack
+        return self._result_lack() if RESULTS in sql.run_tables else None
+
+    def _dialogue_lack(self) -> str | None:
+        run = self.run
+        if run.dialogue_cut:
+            return "the dialogue is cut, by limits.dialogue_bytes or in its spans"
+        if not run.messages:
+            return "it reads run.messages, and no dialogue has come"
+        if all(is_redacted(each.text) for each in run.messages):
+            return "the ledger has the dialogue redacted"
+        last = run.messages[-1]
+        # A model is told what its call gave, so one more span is due.
+        if (
+            run.ending == "completed"
+            and last.span
+            and any(last.text.startswith(f"{CALL_MARK}{call.tool}]") for call in run.calls)
+        ):
+            return "the dialogue stops at a tool call; flush the spans before `finish`"
+        return None
+
+    def _result_lack(self) -> str | None:
+        for call in self.run.calls:
+            if call.ended_at and not call.is_error and not call.result_kept:
+                return f"the result of {call.id} was not kept (record_results, limits.result_bytes)"
+            if is_redacted(call.result):
+                return "the ledger has the results redacted"
+        return None
+
+    def _unset(self, policy: Policy, params: Iterable[str]) -> list[str]:
         needed = (name for name in params if name not in ("now", "reply"))
         return sorted(name for name in needed if self._given(policy, name) is None)
 
@@ -157,6 +208,14 @@ class Facts:
     @cached_property
     def calls(self) -> str:
         return calls_json(self.run.calls)
+
+    @cached_property
+    def results(self) -> str:
+        return _jsonb([_call_row(call) | {"result": call.result} for call in self.run.calls])
+
+    @cached_property
+    def messages(self) -> str:
+        return _jsonb([{"seq": u.seq, "role": u.role, "text": u.text} for u in self.run.messages])
 
     @cached_property
     def changes(self) -> tuple[str, str]:

@@ -90,7 +90,7 @@ class Guards:
         if (
             deleted
             or self._inquiry.blind
-            or self._inquiry.facts.unset(bounds[0].rule.policy, statement.params)
+            or self._inquiry.facts.lack(bounds[0].rule.policy, statement)
         ):
             one_by_one()
         else:

@@ -75,8 +75,8 @@ class Inquiry:
         """Whether the rule has what it needs. If not, that is recorded."""
         if tie and tie.problems:
             self.report(tie.problems)
-        if rule.params and (unset := self.facts.unset(rule.policy, rule.params)):
-            self.fail(rule, f"the run has no value for the param {', '.join(unset)}")
+        if (rule.params or rule.run_tables) and (lack := self.facts.lack(rule.policy, rule)):
+            self.fail(rule, lack)
         if rule in self.blind:
             self.fail(rule, "its intent came after the run had changed what it may read")
         return rule not in self.failed

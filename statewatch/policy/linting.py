@@ -10,7 +10,7 @@ from sqlglot import exp
 from sqlglot.errors import ParseError, SqlglotError
 
 from statewatch.core.yamlfile import suggestion
-from statewatch.policy.expressions import CALL, IMAGES, Expression
+from statewatch.policy.expressions import CALL, IMAGES, RESULTS, Expression
 from statewatch.policy.facts import CALLS
 from statewatch.policy.rules import Policy
 from statewatch.policy.sets import PolicySet
@@ -20,6 +20,7 @@ _SIDE_EFFECTS = re.compile(
     r"nextval|setval|set_config|dblink\w*|lo_(creat|create|import|export|unlink|put|from_bytea)"
     r"|pg_(notify|(try_)?advisory_\w+|(terminate|cancel)_backend|reload_conf|logical_emit_message)"
 )
+_CALL_TABLES = ("run.calls", f"run.{RESULTS}")
 _KEYWORDS = {"user", "current_role", "current_schema", "current_catalog", "session_user"}
 _KEYWORDS |= {"localtime", "localtimestamp", "unknown"}
 # @>, <@ and &&, which sqlglot does not count as predicates. Its versions differ in their classes.
@@ -79,7 +80,7 @@ def _on_both_sides(comparison: "exp.Expr", select: exp.Select) -> tuple[str, str
             if name != other.name.lower() or not (half_bare or left == right):
                 continue
             candidates = [sources[alias]] if alias in sources else sources.values()
-            if name in CALLS.positions and any(s.name == "run.calls" for s in candidates):
+            if name in CALLS.positions and any(s.name in _CALL_TABLES for s in candidates):
                 thing, meant = "call", f"`call.{name}` for the current call"
             else:
                 thing, meant = "row", f"each side with its table, such as `new.{name}`"

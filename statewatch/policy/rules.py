@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from statewatch.core.yamlfile import Location, YamlDocument
-from statewatch.policy.expressions import WHOLE_ROW, Expression
+from statewatch.policy.expressions import RESULTS, WHOLE_ROW, Expression
 from statewatch.policy.schema import Commit, Mode
 
 Section = Literal["expect", "allow", "require", "approve"]
@@ -73,6 +73,10 @@ class Rule:
     def params(self) -> frozenset[str]:
         return frozenset(name for expression in self.expressions for name in expression.params)
 
+    @cached_property
+    def run_tables(self) -> frozenset[str]:
+        return frozenset(name for expression in self.expressions for name in expression.run_tables)
+
     @property
     def where(self) -> Expression | None:
         return self.selector.where if self.selector else None
@@ -84,7 +88,9 @@ class Rule:
     @property
     def conditional(self) -> bool:
         """Whether what it selects may still change before the run ends."""
-        return bool(self.when or self.for_each or (self.where and "reply" in self.where.params))
+        where = self.where
+        reads_words = where and ("reply" in where.params or "messages" in where.run_tables)
+        return bool(self.when or self.for_each or reads_words)
 
     @cached_property
     def counts_inserts(self) -> bool:
@@ -128,7 +134,7 @@ class Rule:
 
     @property
     def reads_calls(self) -> bool:
-        return any(e.uses_call or "calls" in e.run_tables for e in self.expressions)
+        return any(e.uses_call or e.run_tables & {"calls", RESULTS} for e in self.expressions)
 
     @property
     def reads_changes(self) -> bool:

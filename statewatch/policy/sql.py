@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from statewatch.core.records import Change, Column, Table
 from statewatch.core.values import array_literal
-from statewatch.policy.expressions import WHOLE_ROW, Expression
+from statewatch.policy.expressions import RESULTS, WHOLE_ROW, Expression
 from statewatch.policy.facts import CALLS, Facts, calls_json
 from statewatch.policy.literals import Literal
 from statewatch.policy.rules import Policy
@@ -41,6 +41,8 @@ _CHANGES = (
     + " from jsonb_to_recordset({changes}::jsonb) r(call integer, table_name text, op text, "
     "key jsonb, before jsonb, after jsonb, omitted jsonb))"
 )
+_RESULT_COLUMNS = _CALL_COLUMNS.replace(")", ", result jsonb)")
+_MESSAGE_COLUMNS = "(seq integer, role text, text text)"
 
 
 class Inputs(NamedTuple):
@@ -56,6 +58,7 @@ class Statement(NamedTuple):
     sql: str
     slots: Sequence[Slot]  # how to get each `$n`
     params: frozenset[str]  # of the run
+    run_tables: frozenset[str] = frozenset()
 
 
 def quoted(name: str) -> str:
@@ -137,8 +140,14 @@ class Builder:
             slot = self.slot("changes", lambda given: given.facts.changes[0])
             long_values = self.slot("long values", lambda given: given.facts.changes[1])
             tables.append(_CHANGES.format(changes=slot, values=long_values))
+        if RESULTS in self._run_tables:
+            slot = self.slot(RESULTS, lambda given: given.facts.results)
+            tables.append(_run_table(RESULTS, slot, _RESULT_COLUMNS))
+        if "messages" in self._run_tables:
+            slot = self.slot("messages", lambda given: given.facts.messages)
+            tables.append(_run_table("messages", slot, _MESSAGE_COLUMNS))
         sql = f"with {', '.join(tables)} {select}" if tables else select
-        return Statement(sql, self._slots, frozenset(self._params))
+        return Statement(sql, self._slots, frozenset(self._params), frozenset(self._run_tables))
 
 
 def _run_table(name: str, slot: str, columns: str) -> str:

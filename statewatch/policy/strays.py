@@ -112,8 +112,8 @@ class Strays:
             self._find_strays(usable, [bound for bound in bounds if bound not in usable], subjects)
 
     def _is_usable(self, bound: BoundRule) -> bool:
-        unset = self._inquiry.facts.unset(bound.rule.policy, bound.where_params)
-        return not bound.problems and not unset
+        lack = self._inquiry.facts.lack(bound.rule.policy, bound.selector.where)
+        return not bound.problems and not lack
 
     def _find_strays(
         self, usable: Sequence[BoundRule], unusable: Sequence[BoundRule], changes: Sequence[Change]

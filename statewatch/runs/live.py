@@ -51,6 +51,8 @@ class LiveRun:
         self.is_orphan = False  # it was taken over from a sidecar that died
         # How many changes it has kept, before netting.
         self.kept_changes = 0
+        # The size of the tool results that it has kept.
+        self.result_bytes = 0
         # What bears on its verdict, and is in no decision that it has kept.
         self.errors: list[Unjudged] = []
         # What statewatch itself kept it from doing. With these it may pass, but cannot fail.
@@ -69,6 +71,11 @@ class LiveRun:
     @property
     def is_open(self) -> bool:
         return self.phase is Phase.OPEN
+
+    @property
+    def takes_dialogue(self) -> bool:
+        """Whether what is said now is still in time for its verdict."""
+        return self.is_open
 
     @property
     def busy(self) -> bool:

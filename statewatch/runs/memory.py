@@ -137,7 +137,9 @@ def engine_in_memory(
 ) -> Runs:
     """An engine as a sidecar with default settings has it, which accepts runs of `workflow`."""
     context = Context(
-        Settings(ledger=SecretStr(""), agent="test", mode=mode, workflows=[workflow]),
+        Settings(
+            ledger=SecretStr(""), agent="test", mode=mode, workflows=[workflow], record_results=True
+        ),
         store or MemoryStore(),
         database,
         redaction or Redaction(),

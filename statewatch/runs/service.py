@@ -23,6 +23,7 @@ from statewatch.runs.opening import DEFAULT_WORKFLOW, RunRequest, prepare
 from statewatch.runs.ports import Captured, PendingCommit
 from statewatch.runs.refusals import Refusal
 from statewatch.runs.registry import Registry
+from statewatch.runs.traces import Traces
 from statewatch.runs.unseen import GateUse
 from statewatch.runs.writes import Writes
 
@@ -37,6 +38,7 @@ class Runs:
         self.attribution = Attribution(context, self.registry)
         self.calls = Calls(context, self.attribution, self._call_done)
         self.gate_use = GateUse(self.registry)
+        self.traces = Traces(context, self.registry)  # a sidecar makes it one of the listeners
         self.draining = False  # the sidecar is stopping, and starts nothing new
         self._writes = Writes(context, self.registry, self.attribution)
         self._commits = Commits(context)
@@ -143,6 +145,8 @@ class Runs:
     async def add_messages(self, run_id: str, said: Sequence[Said]) -> Run:
         run = await self.live(run_id)
         dialogues.add_messages(self.context, self._open_run(run_id), said)
+        with suppress(Unavailable):  # whoever takes the run over judges what the ledger has
+            await self.context.store.flush()
         return run
 
     async def check(self, run_id: str) -> Run:
@@ -262,6 +266,11 @@ class Runs:
             await self.calls.admit(live, call, uses_database=uses_database)
         else:
             call.refusal = Refusal("It waited for too long, or its run has ended.").of_call(call)
+
+    def keep_result(self, call: Call, result: Any) -> None:
+        """What the tool answered. It must come before `finish_call`, which records the call."""
+        if (live := self.calls.owner(call)) and not (call.ended_at or call.refusal):
+            dialogues.keep_result(self.context, live, call, result)
 
     def finish_call(
         self,
