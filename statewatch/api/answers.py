@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from starlette.responses import Response, StreamingResponse
@@ -17,27 +18,29 @@ def answer(document: Any, status: int = 200, headers: Mapping[str, str] | None =
 
 def answer_in_pieces(pieces: Iterator[bytes]) -> Response:
     """Streamed, unless it is small."""
-    first = _next_chunk(pieces)
+    chunks = _chunks(pieces)
+    first = next(chunks)
     if len(first) < _CHUNK_BYTES:
         return Response(first, media_type="application/json")
 
-    async def chunks(chunk: bytes) -> AsyncIterator[bytes]:
-        while chunk:
+    async def streamed() -> AsyncIterator[bytes]:
+        for chunk in chain([first], chunks):
             yield chunk
             await asyncio.sleep(0)  # commits must not wait for a fast reader to have it all
-            chunk = _next_chunk(pieces)
 
-    return StreamingResponse(chunks(first), media_type="application/json")
+    return StreamingResponse(streamed(), media_type="application/json")
 
 
-def _next_chunk(pieces: Iterator[bytes]) -> bytes:
-    taken, size = [], 0
+def _chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Only the last is shorter than `_CHUNK_BYTES`. The server copies each, so none is huge."""
+    chunk = bytearray()
     for piece in pieces:
-        taken.append(piece)
-        size += len(piece)
-        if size >= _CHUNK_BYTES:
-            break
-    return b"".join(taken)
+        for start in range(0, len(piece), _CHUNK_BYTES):
+            chunk += piece[start : start + _CHUNK_BYTES]
+            if len(chunk) >= _CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+    yield bytes(chunk)
 
 
 def refusal(

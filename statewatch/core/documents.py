@@ -149,8 +149,8 @@ def run_document(run: Run, redaction: Redaction) -> Document:
 
 
 def run_json(run: Run, redaction: Redaction) -> Iterator[bytes]:
-    """The run as it is at this moment, in pieces that are made as they are asked for."""
-    return jsontext.pieces(_lazy_run_document(run, redaction, parsed=False))
+    """The run as it is at the first piece. It stays referenced, as in use, until the last."""
+    yield from jsontext.pieces(_lazy_run_document(run, redaction, parsed=False))
 
 
 def _lazy_run_document(run: Run, redaction: Redaction, *, parsed: bool) -> Document:

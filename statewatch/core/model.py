@@ -224,7 +224,7 @@ class IntentList:
     kept: int = 0
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Run:
     id: str
     agent: str

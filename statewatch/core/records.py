@@ -76,7 +76,7 @@ class Table:
         bases = {at: self.columns[at].base for at in self.key_positions}
         if bases and not any(map(values.has_spellings, bases.values())):
             return itemgetter(*bases)
-        return lambda row: tuple([values.comparable(base, row[at]) for at, base in bases.items()])
+        return lambda row: tuple([values.identifying(base, row[at]) for at, base in bases.items()])
 
     def identity(self, row: Row) -> Hashable:
         """Equal for two rows exactly when they are images of one record."""
@@ -85,7 +85,10 @@ class Table:
     def anchored(self, row: Row) -> Hashable:
         """Equal for a row's images before and after a move between partitions."""
         positions = [self.positions[name] for name in self.anchor]
-        return (self.name, *[values.comparable(self.columns[at].base, row[at]) for at in positions])
+        return (
+            self.name,
+            *[values.identifying(self.columns[at].base, row[at]) for at in positions],
+        )
 
     def differs(self, position: int, one: str | None, other: str | None) -> bool:
         if one == other:

@@ -43,6 +43,13 @@ def comparable(base: str, text: str | None) -> Hashable:
     return (frozen(value),) if base in _JSON else frozen(value)
 
 
+def identifying(base: str, text: str | None) -> Hashable:
+    """As `comparable`, but no larger than the text, for a key that is kept."""
+    if text is None or not has_spellings(base) or base in _FRACTIONS or is_huge_json(base, text):
+        return comparable(base, text)
+    return _without_spare_zeros(jsontext.dumps(to_json(base, text), sort_keys=True).decode())
+
+
 def is_huge_json(base: str, text: str | None) -> bool:
     return base in _JSON and text is not None and len(text) >= _HUGE
 

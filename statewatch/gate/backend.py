@@ -76,6 +76,14 @@ class _Flight(Request):
         elif rows[-1] != CUT_OFF:
             rows.append(CUT_OFF)
 
+    def cuts_off(self, size: int) -> bool:
+        """Whether a row that has begun to arrive is too large, so that it need not be read."""
+        if not self.results[-1] or self.size + size <= self.steps[len(self.results) - 1].most_bytes:
+            return False
+        self.size += size
+        self.add_row(b"")
+        return True
+
 
 EXTENDED, HIDDEN = Request(), Request(plain=False)
 QUERY, SYNC = Request(until_ready=True), Request(until_ready=True, syncs=True)
@@ -127,6 +135,7 @@ class Backend(asyncio.Protocol):
         self._out: list[bytes] = []  # to be sent with the next flush
         self._partial: list[bytes] = []  # of a reply that is not whole yet
         self._missing = 0  # bytes still due for `_partial`, or for a row that is streaming through
+        self._unwanted = 0  # bytes still due for a row that is thrown away
         self._drained: asyncio.Future[None] | None = None
 
     @property
@@ -223,7 +232,9 @@ class Backend(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         start = position = 0  # data[start:position] is the client's, and not yet passed on
-        if self._partial:
+        if self._unwanted:
+            data, self._unwanted = data[self._unwanted :], max(self._unwanted - len(data), 0)
+        elif self._partial:
             self._partial.append(data)
             self._missing -= len(data)
             if self._missing > 0:
@@ -242,7 +253,11 @@ class Backend(asyncio.Protocol):
                     position = end
                     continue
             if end > size:
-                self._partial, self._missing = [data[position:]], end - size
+                is_row = kind == wire.DATA_ROW and position + 5 <= size
+                if is_row and type(head) is _Flight and head.cuts_off(end - position):
+                    self._unwanted, self._missing = end - size, 0
+                else:
+                    self._partial, self._missing = [data[position:]], end - size
                 size = position
                 break
             if head.plain and kind not in _NOTABLE:

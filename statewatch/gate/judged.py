@@ -25,6 +25,8 @@ from statewatch.runs.ports import Captured
 from statewatch.runs.sizes import run_too_large
 
 _CELL = 11  # where the value begins in a DataRow of one column
+_ANSWER_BYTES = 64 << 20  # of the rows that the rules' queries return
+_PART_BYTES = 4 << 20
 _LOCK_SLOTS = 1 << 20
 _HIDES_COMMITS = "repeatable read"
 
@@ -203,10 +205,11 @@ class GatedTransaction:
                 steps = self._checking(provided, [_stopping_at_rows(q.sql) for q in provided])
             except QueryFailed:
                 return False
+        else:
+            evidence = await self._record_most_of(evidence)
         checks = len(steps)
         if evidence:
-            record = "select statewatch.record($1, $2)"
-            steps.append(Step(record, (BYTEA, BYTEA), [self._secret, evidence], kept=True))
+            steps.append(self._recording(evidence))
         try:
             await self._backend.run([*steps, *self._end.steps])
         except QueryFailed as failure:
@@ -219,6 +222,18 @@ class GatedTransaction:
                 raise CommitLost(self.xid) from None
             raise
         return True
+
+    async def _record_most_of(self, evidence: bytes) -> bytes:
+        """Many entries go ahead in parts, since sending copies them. Gives the rest."""
+        start = 0
+        while (end := evidence.find(b"\n", start + _PART_BYTES)) > 0:
+            await self._backend.run([self._recording(evidence[start:end])])
+            start = end + 1
+        return evidence[start:]
+
+    def _recording(self, entries: bytes) -> Step:
+        record = "select statewatch.record($1, $2)"
+        return Step(record, (BYTEA, BYTEA), [self._secret, entries], kept=True)
 
     def _time_left(self) -> bytes:
         if (left := self._deadline - time.monotonic()) <= 0:
@@ -235,7 +250,9 @@ class GatedTransaction:
         steps = [_SAVE, Step(PIN_SETTINGS, (BYTEA,) * len(pins), pins, kept=True)]
         for query, sql in zip(queries, texts, strict=True):
             params = [None if p is None else p.encode(errors="surrogatepass") for p in query.params]
-            steps.append(Step(sql, (TEXT,) * len(params), params, kept=True))
+            steps.append(
+                Step(sql, (TEXT,) * len(params), params, kept=True, most_bytes=_ANSWER_BYTES)
+            )
         return [*steps, _UNDO]
 
     async def _run_checks(self, steps: Sequence[Step], queries: int) -> list[Rows]:

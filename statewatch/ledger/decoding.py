@@ -46,7 +46,8 @@ class Assembly:
 
     def __init__(self, most_bytes: float = math.inf) -> None:
         self.policy_set: str | None = None  # the digest under which its policies are entered
-        self._room = most_bytes
+        self.bytes = 0  # that its rows and arguments take
+        self._most_bytes = most_bytes
         self._run: Run | None = None  # from the first entry that describes it
         self._early: list[Document] = []  # entries that wait for that one
         self._opened = False
@@ -56,6 +57,10 @@ class Assembly:
         self._lacking: set[str] = set()  # the decisions that name a value which no entry gave
         self._values: dict[str, str] = {}  # by name
         self._shared = SharedValues()
+
+    @property
+    def _is_full(self) -> bool:
+        return self.bytes > self._most_bytes
 
     def add(self, bodies: Iterable[str]) -> None:
         for body in bodies:
@@ -103,21 +108,21 @@ class Assembly:
             run.errors = [*run.errors, PRUNED]
         elif any(self._decisions[each].kept for each in self._lacking):
             run.errors = [*run.errors, _VALUES_LOST]
-        if self._room < 0 and TOO_LARGE not in run.errors:
+        if self._is_full and TOO_LARGE not in run.errors:
             run.errors = [*run.errors, TOO_LARGE]
         return run
 
     def _add_call(self, call: Call) -> None:
         if call.id not in self._calls:  # else it replaces a decision's copy, which has no outcome
-            self._room -= weight_of(call.arguments)
-        if self._room < 0:
+            self.bytes += weight_of(call.arguments)
+        if self._is_full:
             call.arguments = {}
         self._calls[call.id] = call
 
     def _add_decision(self, data: Document) -> None:
         document = data["decision"]
         own_id, call = document["id"], document.get("call")
-        for name, text in data.get("values", ()) if self._room >= 0 else ():
+        for name, text in data.get("values", ()) if not self._is_full else ():
             self._values.setdefault(name, text)
         # A held run's decision is entered again when it commits.
         earlier = self._decisions.get(own_id)
@@ -134,7 +139,7 @@ class Assembly:
         self._decisions[own_id] = _decision(document, own_call, changes)
 
     def _changes(self, decision_id: str, data: Document) -> Sequence[Change]:
-        if self._room < 0:
+        if self._is_full:
             return []
         if names_in(data) <= self._values.keys():
             self._lacking.discard(decision_id)
@@ -142,8 +147,8 @@ class Assembly:
             self._lacking.add(decision_id)
         changes = decode_changes(data, self._values)
         weight, fresh = self._shared.share(changes)
-        self._room -= weight
-        if self._room < 0:
+        self.bytes += weight
+        if self._is_full:
             return []
         self._shared.keep(fresh)
         return changes

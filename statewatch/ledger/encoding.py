@@ -1,5 +1,6 @@
 """Turning what happens into entries, redacted."""
 
+import io
 from collections import deque
 from collections.abc import Sequence
 from datetime import datetime
@@ -79,13 +80,16 @@ class Encoder:
         own = {decision.id for decision in decisions}
         recent = run.decisions[-_RECENT_DECISIONS:]
         earlier = [each for each in recent if _has_evidence(each) and each.id not in own]
-        lines = []
+        lines = io.BytesIO()  # joining a list would hold a large run twice more
         stored: set[str] = set()
         for decision in decisions:
             if decision.subject == "commit":
-                lines.append(self._decision(run, decision, kind, True, earlier, stored=stored))
+                lines.write(b"\n" if lines.tell() else b"")
+                lines.write(self._decision(run, decision, kind, True, earlier, stored=stored))
                 earlier.append(decision)
-        return b"\n".join([*lines, self.end(run)] if ended else lines)
+        if ended:
+            lines.write((b"\n" if lines.tell() else b"") + self.end(run))
+        return lines.getvalue()
 
     def attempt(self, run: Run, decision: Decision) -> bytes:
         """What an approver is asked about, in the form of a decision's `data`."""

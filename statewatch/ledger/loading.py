@@ -1,11 +1,15 @@
 """Reading a run back into a sidecar, a part at a time and within its limit of memory."""
 
 import asyncio
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 import structlog
 
+from statewatch.core.errors import Unavailable
 from statewatch.core.model import Run, Unjudged
 from statewatch.ledger import decoding
 from statewatch.ledger.link import LedgerLink
@@ -14,6 +18,9 @@ from statewatch.ledger.reading import UNREADABLE, bare_opening
 log = structlog.get_logger()
 
 _PAGE_BYTES = 4 << 20
+_LARGE_BYTES = 16 << 20  # a smaller run may stay for long, among the recent ones
+_GROWTH = 4  # about how much larger narrow rows are in memory than in the ledger
+_WAIT_SECONDS = 20
 _UNREADABLE_RUN = Unjudged("its sidecar died, and its entries cannot be read; run `audit verify`")
 _DEADLY = Unjudged("its sidecar died, and so did the next one while it was taking the run over")
 _OF_RUN = "from statewatch.entries where run = %s and kind <> 'approval'"
@@ -29,7 +36,12 @@ _BEGINNING = f"""
 class Loader:
     def __init__(self, link: LedgerLink, most_bytes: int) -> None:
         self._link, self._most_bytes = link, most_bytes
-        self._turn = asyncio.Lock()  # for runs of more than a page
+        # A large run takes seconds to put together. One thread, since each keeps its own heap.
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        # Runs of more than a page are loaded in turn, and only while there is room for them
+        # beside those that are still in use, which are here with their bytes.
+        self._turn = asyncio.Lock()
+        self._in_use: WeakKeyDictionary[Run, int] = WeakKeyDictionary()
 
     async def run(self, run_id: str) -> Run | None:
         return (await self._assembled(await self._link.rows(_SIZES, [run_id])))[0]
@@ -67,18 +79,29 @@ class Loader:
 
     async def _assembled(self, sizes: Sequence[tuple[int, int]]) -> tuple[Run | None, str | None]:
         pages = _pages(sizes)
-        if len(pages) <= 1:
+        stored = sum(size for _, size in sizes)
+        if stored <= _PAGE_BYTES:
             return await self._read(pages)
         async with self._turn:
+            await self._wait_for_room(stored * _GROWTH)
             return await self._read(pages)
 
+    async def _wait_for_room(self, size: int) -> None:
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while self._in_use and sum(self._in_use.values()) + size > self._most_bytes:
+            if time.monotonic() > deadline:
+                raise Unavailable("Other large runs are being read (limits.run_bytes). Try again.")
+            await asyncio.sleep(0.05)
+
     async def _read(self, pages: Sequence[list[int]]) -> tuple[Run | None, str | None]:
-        assembly = decoding.Assembly(self._most_bytes)
+        assembly, loop = decoding.Assembly(self._most_bytes), asyncio.get_running_loop()
         for page in pages:
             bodies = [body for (body,) in await self._link.rows(_BODIES, [page])]
-            # In a thread: a run at the limit of records takes seconds to put together.
-            await asyncio.to_thread(assembly.add, bodies)
-        return await asyncio.to_thread(assembly.run), assembly.policy_set
+            await loop.run_in_executor(self._thread, assembly.add, bodies)
+        run = await loop.run_in_executor(self._thread, assembly.run)
+        if run and assembly.bytes > _LARGE_BYTES:
+            self._in_use[run] = assembly.bytes
+        return run, assembly.policy_set
 
 
 def _pages(sizes: Sequence[tuple[int, int]]) -> list[list[int]]:

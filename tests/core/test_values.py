@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from statewatch.core import jsontext
-from statewatch.core.values import array_literal, comparable, parse_record, to_json
+from statewatch.core.values import array_literal, comparable, identifying, parse_record, to_json
 
 texts = st.none() | st.just("NULL") | st.text(' ,"\\(){}\n\taé😀', max_size=6)
 numbers = st.integers(-(10**30), 10**30) | st.decimals(allow_nan=False, allow_infinity=False)
@@ -72,3 +72,14 @@ def test_deep_json_can_be_compared(depth):
 def test_json_that_cannot_be_read_is_a_value_error(text):
     with pytest.raises(ValueError, match=r"."):
         jsontext.loads(text)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [("1.50", "1.5", True), ("2.0", "2", True), ("10", "100", False), ('"1.0"', '"1.00"', False)],
+)
+@pytest.mark.parametrize("padding", [10, 300_000])
+def test_json_compares_alike_whatever_its_size(one, other, same, padding):
+    texts = [f'["{"x" * padding}\\"", {value}]' for value in (one, other)]
+    for form in (comparable, identifying):
+        assert (form("jsonb", texts[0]) == form("jsonb", texts[1])) is same

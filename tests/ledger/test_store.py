@@ -8,10 +8,11 @@ from statewatch.core import jsontext
 from statewatch.core.documents import run_document
 from statewatch.core.errors import BadInput, Conflict
 from statewatch.core.model import Unjudged
+from statewatch.core.records import Change
 from statewatch.core.redaction import Redaction
-from statewatch.ledger import reading
+from statewatch.ledger import decoding, reading
 from statewatch.ledger.verifying import verify_ledger
-from tests.ledger.recording import WRONG, decide, end, new_call, new_run, update
+from tests.ledger.recording import TICKETS, WRONG, decide, end, new_call, new_run, update
 from tests.support.sidecar import eventually
 
 
@@ -222,3 +223,19 @@ def test_start_names_the_fix(app, make_app, start):
         start(app, ledger=app.agent_url)
     owner = start(app, ledger=app.owner_url)
     assert owner.load_run(owner.record(new_run()).id).verdict == "pass"
+
+
+def test_long_values_and_arguments_are_stored_once_and_missed_if_lost(store):
+    run, email = new_run(), "x" * 5000
+    store.open_run(run)
+    new_call(run, arguments={"text": "y" * 70_000})
+    for old, new in ("ab", "bc", "cd"):
+        change = Change(TICKETS, ("20", old, None, email), ("20", new, None, email))
+        store.commit(run, decide(run, changes=[change]))
+    store.note_call(run, run.calls[0])
+    store.note_end(end(run))
+    assert document(store.load_run(run.id)) == document(run)
+    bodies = [body for (body,) in store.app.sql(decoding.RUN_ENTRIES, [run.id])]
+    assert [email in body for body in bodies] == [False, True, False, False, False, False]
+    assert ["y" * 70_000 in body for body in bodies] == [False, True, False, False, True, False]
+    assert "missing" in decoding.assemble([bodies[0], *bodies[2:]]).errors[0].message

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from statewatch.config.settings import Limits
+from statewatch.core.model import Call, Decision, Run, now
 from statewatch.ledger import reading
+from statewatch.runs.sizes import Sizes
 from tests.limits.notes import ended, refused
 from tests.support.sidecar import eventually, statewatch
 
@@ -42,6 +45,12 @@ mode: enforce
 require: [{name: polite, table: pages, check: "new.body not like 'rude%'"}]
 """
 WATCHING = "{version: 1, name: watching, workflows: [watching], allow: [{table: pages}]}"
+TAKING = """
+version: 1
+name: taking
+workflows: [taking]
+expect: [{table: pages, op: update, computed: {hits: old.hits + 2}}]
+"""
 MB = 10**6
 
 
@@ -113,6 +122,24 @@ def test_what_did_not_change_is_kept_once(make_app, serve, tmp_path, times, obje
     assert formats == {1, 2}
 
 
+def test_a_large_held_run_is_entered_whole_and_a_larger_row_is_not_read(app, serve):
+    sidecar = serve(app, HELD, STRICT, limits={"commit_bytes": "4MB"})
+    run = sidecar.open("held")
+    insert = "insert into pages (id, body) values (%s, repeat('x', %s))"
+    with sidecar.connect(run) as connection:
+        for page in range(10, 15):
+            connection.execute(insert, [page, 2_500_000])
+    assert sidecar.finish(run)["committed"]
+    with reading.connect(app.ledger_url) as ledger:
+        stored = reading.load_run(ledger, run)
+    assert [decision.committed for decision in stored.decisions] == [True] * 5
+    before = peak(sidecar)
+    with sidecar.connect(sidecar.open("strict")) as connection:
+        assert "limits.commit_bytes" in refused(connection.execute, insert, [20, 60 * MB])
+        connection.execute(insert, [20, 1])
+    assert peak(sidecar) - before < 30 * MB
+
+
 @pytest.fixture(scope="module")
 def small(app, serve_capped):
     return serve_capped(app, STRICT, WATCHING, limits={"run_bytes": "1MB", "open_bytes": "2MB"})
@@ -171,8 +198,23 @@ def test_open_runs_share_a_limit(small):
     assert [small.finish(run)["verdict"] for run in runs] == ["pass"] * 3
 
 
+def test_a_full_run_does_not_grow_however_long_it_is_refused():
+    sizes, run = Sizes(Limits(run_bytes=1)), Run("r", "agent", "support", "implicit")
+    sizes.open(run)
+    for seq in range(1, 3001):
+        run.calls.append(Call(f"c-{seq}", seq, "t", {"text": "x"}, ended_at=now()))
+        assert sizes.add_call(run, run.calls[-1])
+        run.decisions.append(Decision(f"d-{seq}", "call", "error", run.calls[-1]))
+        sizes.add_decision(run, run.decisions[-1])
+    assert len(run.calls) + len(run.decisions) == 1000
+    assert (run.calls[0].seq, run.calls[-1].seq) == (1, 3000)
+
+
 def test_orphans_that_cannot_be_taken_over_harm_no_other(app, small, serve):
-    dying = serve(app, WATCHING)
+    dying = serve(app, WATCHING, TAKING)
+    taking = [dying.open("taking") for _ in range(2)]
+    for run in [*taking, *taking, taking[1]]:  # each is the other's outsider
+        hit(dying, run, 4)
     large, damaged, deadly, sound = (dying.open("watching") for _ in range(4))
     for letter in "ijklmnopq":
         fill(dying, large, letter)
@@ -188,6 +230,7 @@ def test_orphans_that_cannot_be_taken_over_harm_no_other(app, small, serve):
         [deadly, deadly],
     )
     assert ended(small, sound)["verdict"] == "pass"
+    assert [ended(small, run)["verdict"] for run in taking] == ["pass", "fail"]
     assert "limits.run_bytes" in ended(small, large)["errors"][0]["message"]
     assert "so did the next one" in ended(small, deadly)["errors"][0]["message"]
     verdicts = "select verdict from statewatch.entries where run = any (%s) and kind = 'end'"
