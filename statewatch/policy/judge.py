@@ -165,10 +165,8 @@ class Judge:
 
     async def end(self, reader: Reader) -> Judgement:
         """Judge the run as it stands. Breaches of `require` at earlier commits are not repeated."""
-        inquiry, overlaps = (
-            self._inquiry(reader, None),
-            Overlaps(self._run.changes, self._bindings()),
-        )
+        inquiry = self._inquiry(reader, None)
+        overlaps = Overlaps(self._run.changes, self._bindings())
         overlaps.fail_readers_of_lost_values(inquiry)
 
         async def judging(changes: Iterable[Change]) -> Judgement:
