@@ -31,6 +31,8 @@ class Options:
     workflow: str | None = None  # the domain's name when left out
     params: Mapping[str, Any] = field(default_factory=dict)  # besides each task's own
     dialogue: bool = False  # give each run its recorded messages
+    # Makes a task's intents of its `expect`. Each run is finished with them.
+    intents: Callable[[Sequence[Document]], list[Document]] | None = None
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,9 @@ class Player:
         path = "/v1/runs/" + self._post("/v1/runs", self._opening(task, run))["id"]
         failures = [error for call in run["calls"] if (error := self._play_call(path, call))]
         said = run.get("messages", []) if self._options.dialogue else []
-        judged = self._post(f"{path}/finish", {"ending": run["ending"], "messages": said})
+        intents = self._options.intents(task["expect"]) if self._options.intents else None
+        ending = {"ending": run["ending"], "messages": said, "intents": intents}
+        judged = self._post(f"{path}/finish", ending)
         mismatches = [] if self._options.policies else failures + self._compare(task, run, judged)
         self.tables.undo(write for call in run["calls"] for write in call["writes"])
         return Replayed(run, judged, mismatches)
@@ -173,7 +177,9 @@ def replay(
     def play(number: int, domain: Domain) -> DomainReplay:
         with installing:  # roles belong to the whole cluster
             database = stack.create_database(f"domain_{number}", domain.schema)
-        sidecar = stack.serve(database, policies=[path.resolve() for path in options.policies])
+        policies = [path.resolve() for path in options.policies]
+        workflows = [options.workflow] if options.intents else []  # no policy need name it
+        sidecar = stack.serve(database, policies=policies, workflows=workflows)
         result = DomainReplay(domain, database, sidecar)
         with closing(Player(result, options)) as player:
             for task in domain.tasks:

@@ -44,6 +44,9 @@ class Screen:
         else:
             self._line("call", Text.assemble(written, ("  ok", "green")))
 
+    def remark(self, label: str, text: str) -> None:
+        self._line(label, Text(text))
+
     def verdict(self, run: Mapping[str, Any]) -> None:
         for change in run["changes"]:
             self._line("saved", Text(_describe(change)))

@@ -53,7 +53,11 @@ class Demo:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             tools = {"url": f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"}
             self.sidecar = stack.serve(
-                self._database, agent="desk", policies=[self._policies], mcp={"desk": tools}
+                self._database,
+                agent="desk",
+                policies=[self._policies],
+                workflows=["chat"],
+                mcp={"desk": tools},
             )
             stack.spawn(
                 "tool-server",
@@ -75,6 +79,8 @@ class Demo:
         self._play(
             "move-sam", "address_change", "goes by name", customer_id=2, address="9 Mill Lane"
         )
+        self._screen.scene("5. A chat. The agent looks the order up, and says that it is done.")
+        self._chat()
 
     def enforce(self) -> None:
         self._screen.part("Enforce mode: the same policies, now with `mode: enforce`")
@@ -85,7 +91,7 @@ class Demo:
         self.sidecar.process.wait_for(
             "policies loaded", lambda entry: "observe" not in entry["policies"].values()
         )
-        self._screen.scene("5. The slip of scene 2 again. Its commit is blocked, and it retries.")
+        self._screen.scene("6. The slip of scene 2 again. Its commit is blocked, and it retries.")
         self._play("late-rucksack", "delayed_delivery", "closes", ticket_id=13)
 
     def keep(self) -> None:
@@ -100,7 +106,7 @@ class Demo:
         )
         self._rehearse()
         self._screen.part("Approvals: a refund over 500 needs a person's yes")
-        self._screen.scene("6. A customer cancels an order worth 840.")
+        self._screen.scene("7. A customer cancels an order worth 840.")
         params = {"order_id": 105}
         opening = self._client.run("cancellation", params=params, task="cancel-espresso")
         with opening as run:
@@ -111,7 +117,7 @@ class Demo:
         self._show_ways_in(console.wait_for("ready")["url"], token, approval)
         try:
             if self._wait_for_answer(approval) == "approved":
-                self._screen.scene("7. The refund is approved. The agent tries again.")
+                self._screen.scene("8. The refund is approved. The agent tries again.")
                 self._play("cancel-espresso", "cancellation", None, **params)
             while True:
                 self._idle()
@@ -123,6 +129,18 @@ class Demo:
             desk = Desk(self.sidecar.url, run.headers, self._screen.call)
             run.finish(SCRIPTS[workflow](desk, slip, **params))
         self._screen.verdict(run.result)
+
+    def _chat(self) -> None:
+        """The run opens before anyone knows what it is for."""
+        screen, order_id, reply = self._screen, 107, "All done!"
+        with self._client.run("chat", metadata={"conversation": "c-41"}, model="scripted") as run:
+            screen.remark("customer", f"Please cancel order {order_id}.")
+            run.set_intents([{"workflow": "cancellation", "params": {"order_id": order_id}}])
+            screen.remark("intent", f"cancellation(order_id={order_id}), says the app's router")
+            Desk(self.sidecar.url, run.headers, screen.call).call("get_order", order_id=order_id)
+            screen.remark("agent", reply)
+            run.finish(reply=reply)
+        screen.verdict(run.result)
 
     def _rehearse(self) -> None:
         for entry in map(json.loads, (FILES / "tasks.jsonl").read_text().splitlines()):

@@ -4,14 +4,13 @@ from pathlib import Path
 import pytest
 
 from benchmarks.corpus import read_corpus
+from benchmarks.intents import AIRLINE
 from benchmarks.player import Options, replay
 from statewatch.authoring.testing import run_cases
 from statewatch.policy import load_policies
 from tests.support.sidecar import statewatch
 
 PACKS = Path(__file__).parents[2] / "policies"
-# The corpus expects these tasks to end in a state that the written rules forbid.
-AGAINST_THE_RULES = [f"airline-{number}" for number in (10, 16, 26, 34, 46)]
 
 
 @pytest.mark.parametrize("pack", sorted(p.name for p in PACKS.iterdir() if p.is_dir()))
@@ -23,7 +22,7 @@ def test_its_cases_pass_and_trigger_every_rule(pack, make_module_app):
 
 
 def test_the_packs_load_together():
-    assert len(load_policies([PACKS]).policies) == 7
+    assert len(load_policies([PACKS]).policies) == 21
 
 
 def test_the_airline_pack_fits_its_schema(make_app):
@@ -33,7 +32,7 @@ def test_the_airline_pack_fits_its_schema(make_app):
 
 
 def test_the_airline_pack_on_recorded_runs(corpus):
-    domains = read_corpus(corpus / "airline", AGAINST_THE_RULES)
+    domains = read_corpus(corpus / "airline", AIRLINE.skipped)
     options = Options(policies=[PACKS / "airline"], params={"now": "2024-05-15 15:00:00"})
     with replay(domains, options) as [result]:
         runs = result.runs

@@ -57,13 +57,15 @@ def test_it_shows_each_kind_and_a_block_whatever_the_environment_says(scratch):
         "SILENT FAILURE: wrong",
         "SILENT FAILURE: missing",
         "SILENT FAILURE: extra",
+        "SILENT FAILURE: missing",
         "PASS",
     ]
     observed, enforced = done.stdout.split("Enforce mode")
     assert "scripted" in observed
     assert "REFUSED" not in observed
     assert re.search(r"REFUSED .*The shipment is still stuck.* ok ", " ".join(enforced.split()))
-    assert len(re.findall(r"^statewatch_silent_effects_total\{.*\} 1\.0$", enforced, re.M)) == 3
+    assert re.search(r"intent +cancellation.*All done.*SILENT FAILURE: missing", observed, re.S)
+    assert len(re.findall(r"^statewatch_silent_effects_total\{.*\} 1\.0$", enforced, re.M)) == 4
     assert leftovers(scratch) == []
 
 
