@@ -33,10 +33,18 @@ class Intent:
     def params(self) -> Mapping[str, Any]:
         return self.document.get("params") or {}
 
-    def is_completed_by(self, other: "Intent", run: Run) -> bool:
-        """Whether the other is the same but for params that this one had no value for."""
+    def successor_in(self, intents: Sequence["Intent"], run: Run) -> "Intent | None":
+        """Itself, or one that is the same but for params that this one had no value for."""
+        if self in intents:
+            return self
+        return next((other for other in intents if self._is_completed_by(other, run)), None)
+
+    def _is_completed_by(self, other: "Intent", run: Run) -> bool:
         mine, theirs = {**run.params, **self.params}, {**run.params, **other.params}
-        return self.workflow == other.workflow and all(
+        if self.workflow is None or self.workflow != other.workflow:
+            return False
+        # `now` has a value even if none is given.
+        return mine.get("now") == theirs.get("now") and all(
             value is None or values.frozen(value) == values.frozen(theirs.get(name))
             for name, value in mine.items()
         )
@@ -73,11 +81,11 @@ class Intents:
             current.append(Intent(document, policies, stated))
             copies += 1
         replaced = [
-            old
-            for old in self.every
-            if old.workflow and not any(old.is_completed_by(new, run) for new in current)
+            old for old in self.every if old.workflow and not old.successor_in(current, run)
         ]
-        opening = current if stated.at_opening and _enforcing(current) else self.opening
+        opening = list(dict.fromkeys(old.successor_in(current, run) or old for old in self.opening))
+        if stated.at_opening and _enforcing(current):
+            opening = current
         return replace(self, current=current, opening=opening, replaced=replaced, copies=copies)
 
     @cached_property

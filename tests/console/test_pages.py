@@ -2,10 +2,11 @@ import re
 from dataclasses import replace
 from decimal import Decimal
 from html.parser import HTMLParser
+from urllib.parse import urlencode
 
 import pytest
 
-from statewatch.core.model import RunWarning, Unjudged
+from statewatch.core.model import IntentList, RunWarning, Unjudged
 from statewatch.core.records import Change, Column, Table
 from statewatch.core.redaction import Redaction
 from statewatch.policy import parse_policies
@@ -33,6 +34,9 @@ def judged_run(policies, run_id=None, **fields):
 
 def record_nasty_run(store):
     run = new_run(NASTY, NASTY, task=NASTY, model=NASTY, params={NASTY: NASTY}, reply=NASTY)
+    run.metadata = {"chat": NASTY}
+    intents = [{"workflow": NASTY, "params": {NASTY: NASTY}}, {"expect": [{"table": NASTY}]}]
+    run.intent_lists = [IntentList([]), IntentList(intents)]
     store.open_run(run)
     call = new_call(run, NASTY, {NASTY: NASTY + "\ud800\0"}, error=NASTY)
     table = Table("public", NASTY, (Column(NASTY, "text", "text"),), (NASTY,))
@@ -231,3 +235,12 @@ def test_a_ledger_that_is_empty_grows_is_pruned_and_is_lost(make_module_app, sta
     answer = reader.get("/")
     assert answer.status_code == 503
     assert "Cannot connect to the ledger" in answer.text
+
+
+def test_a_run_shows_its_intents_and_is_found_by_its_metadata(reader):
+    [address] = reader.links("/runs?" + urlencode({"metadata": f"chat={NASTY}"}), "/runs/")
+    assert "Nothing should change (replaced)." in reader.read(address)
+    [by_metadata] = reader.links(address, "/runs?metadata=")
+    assert reader.links(by_metadata, "/runs/") == [address]
+    assert reader.links("/runs?metadata=chat%3Dother", "/runs/") == []
+    assert reader.get("/runs?metadata=chat").status_code == 400

@@ -186,6 +186,20 @@ def test_what_was_enforced_at_opening_stays(sidecar, opening):
     assert "neither expected nor allowed" in note(sidecar, run, 1, "cancelled")
 
 
+def test_an_intent_of_the_opening_may_get_its_params_late_but_not_others(sidecar):
+    run = sidecar.open("chat", intents=[want("careful")])
+    state(sidecar, run, want("careful", order=1))
+    assert note(sidecar, run, 1, "cancelled") is None
+    state(sidecar, run, want("careful", order=2))
+    assert "neither expected nor allowed" in note(sidecar, run, 2, "cancelled")
+
+
+def test_a_late_write_meets_the_guards_of_the_runs_intents(sidecar):
+    run = sidecar.open("chat")
+    sidecar.finish(run, intents=[want("careful", order=1)])
+    assert "has ended" in note(sidecar, run, 1, "late")
+
+
 def test_a_late_intent_enforces_and_its_guards_outlive_it(sidecar):
     run = sidecar.open("chat")
     state(sidecar, run, want("careful", order=1), want("careful", order=2))
