@@ -26,7 +26,7 @@ _COLUMN = (
 )
 # Each statement's form, and the test of whether it has nothing to do.
 _FORMS = [
-    (re.compile(form, re.IGNORECASE), test)
+    (re.compile(form, re.IGNORECASE | re.DOTALL), test)
     for form, test in [
         (rb"create (?:unlogged )?table if not exists ?%s ?\(.*" % _OWN, _RELATION),
         (rb"create sequence if not exists ?%s.*" % _OWN, _RELATION),

@@ -18,6 +18,7 @@ _QUOTED_NAME = re.compile(rb'[^"]*+(?:""[^"]*+)*+"')
 _LINE = re.compile(rb"[^\n\r]*")
 _COMMENT_MARK = re.compile(rb"/\*|\*/")
 _NUMBER = re.compile(rb"(?<![%s])\.?\d[\w.]*(?:(?<=[eE])[-+]\d+)?" % _WORD)
+_SPACE = re.compile(rb"\s\s+|[^\S ]")  # any but a single blank
 _CREATE = re.compile(rb"\s*create\b", re.IGNORECASE)
 _BLOCK_MARK = re.compile(rb'"[^"]*"|[()]|\b(?:begin\s+atomic|case|end)\b', re.IGNORECASE)
 
@@ -61,7 +62,7 @@ def split(sql: bytes, *, standard_strings: bool = True, encoding: str = "UTF8") 
             if depth:
                 code.append(b";")
                 continue
-        if skeleton := b" ".join(_NUMBER.sub(b"?", b"".join(code)).split()):
+        if skeleton := _skeleton(b"".join(code)):
             found.append(Lexed(start, position, skeleton, b"".join(comments)))
             start = position
         elif found and comments:  # sqlcommenter may put its tags after the semicolon
@@ -69,6 +70,13 @@ def split(sql: bytes, *, standard_strings: bool = True, encoding: str = "UTF8") 
         if not match:
             return found
         code, comments, counted = [], [], 0
+
+
+def _skeleton(code: bytes) -> bytes:
+    """With single spaces and `?` for each number, except in quoted names."""
+    parts = code.split(b'"')
+    parts[::2] = [_SPACE.sub(b" ", _NUMBER.sub(b"?", part)) for part in parts[::2]]
+    return b'"'.join(parts).strip()
 
 
 def _skip(sql: bytes, opening: re.Match[bytes], standard_strings: bool) -> tuple[int, bytes]:

@@ -9,12 +9,15 @@ MORE = """
 create index by_note on accounts (note);
 create sequence numbers;
 create schema other; create table other."Odd %s" (id int);
+create table "Odd 100" ("2  b" int); create table "Odd ?" ();
 """
 PRESENT = [
     "CREATE TABLE IF NOT EXISTS Accounts (\n id serial primary key, note text default 'a;$$b')",
     '/* start */ create unlogged table if not exists other . "Odd %s"(id int); -- done',
     "create unique index if not exists BY_NOTE on public.accounts using btree (note)",
     'create index if not exists "by_note" on "accounts"(note)',
+    'create table if not exists "Odd 100" ("new\nline" int)',
+    'alter table "Odd 100" add if not exists "2  b" int',
     "create sequence if not exists numbers start 7",
     "create schema if not exists other",
     "alter table accounts add column if not exists balance numeric(10, 2) not null default 0",
@@ -22,6 +25,7 @@ PRESENT = [
 ABSENT = [
     "create table if not exists missing (id int)",
     'create table if not exists "Accounts" (id int)',
+    'create table if not exists "Odd 200" (id int)',
     "create table if not exists other.accounts (id int)",
     "create index if not exists missing on accounts (note)",
     "create schema if not exists missing",
@@ -42,7 +46,9 @@ def test_what_exists_is_skipped_and_the_rest_refused(sidecar, prepare):
         connection.add_notice_handler(lambda notice: notices.append(notice.message_primary))
         for statement in PRESENT:
             connection.execute(statement, prepare=prepare)
-        assert [notice.endswith("already exists, skipping") for notice in notices] == [True] * 7
+        assert sum(notice.endswith("already exists, skipping") for notice in notices) == len(
+            PRESENT
+        )
         for statement in ABSENT:
             with pytest.raises(psycopg.errors.InsufficientPrivilege):
                 connection.execute(statement, prepare=prepare)
