@@ -82,7 +82,7 @@ async def _check_against(
     policies: "PolicySet", url: str, schemas: Sequence[str], settings: "Settings"
 ) -> tuple[list[str], list[str]]:
     """The mistakes and the warnings."""
-    from statewatch.database.catalog import catalog_of, read_relations
+    from statewatch.database.catalog import read_catalog
     from statewatch.database.connections import connect_async
     from statewatch.database.reader import ConnectionReader
     from statewatch.mcp.probes import virtual_tables
@@ -93,7 +93,7 @@ async def _check_against(
         if not schemas:
             watched = await (await connection.execute(_WATCHED_SCHEMAS)).fetchall()
             schemas = list(dict.fromkeys(["public", *sorted(name for (name,) in watched)]))
-        catalog = catalog_of(await read_relations(connection), schemas, virtual_tables(settings))
+        catalog = await read_catalog(connection, schemas, virtual_tables(settings))
         mistakes = await check_against(policies, catalog, ConnectionReader(connection, schemas))
     return mistakes, list(trigger_warnings(policies, catalog))
 

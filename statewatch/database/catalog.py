@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import psycopg
 
 from statewatch.core.records import Catalog, Column, Table
+from statewatch.database.coverage import read_excluded
 from statewatch.database.triggers import TRIGGERS, Trigger, column_effects, tables_written
 
 # None of these queries may lock a table: the gate runs them while a client holds locks that a
@@ -174,5 +175,10 @@ def catalog_of(
     return Catalog({table.name: table for table in [*tables, *virtual]}, tuple(schemas))
 
 
-async def read_catalog(connection: psycopg.AsyncConnection[Any], schemas: Sequence[str]) -> Catalog:
-    return catalog_of(await read_relations(connection), schemas)
+async def read_catalog(
+    connection: psycopg.AsyncConnection[Any], schemas: Sequence[str], virtual: Sequence[Table] = ()
+) -> Catalog:
+    """As a sidecar would have it, for a connection of any role, with or without `init`."""
+    relations, excluded = await read_relations(connection), await read_excluded(connection)
+    watched = {oid: one for oid, one in relations.items() if oid not in excluded}
+    return catalog_of(watched, schemas, virtual)

@@ -17,6 +17,15 @@ join pg_namespace n on n.oid = root.relnamespace
 where c.relkind in ('r', 'p', 'f') and c.oid >= 16384
     and not statewatch.is_watched(%(role)s, n.nspname, root.relname)
 """
+_CAN_ASK = """
+select from pg_proc
+where proname = 'is_watched' and pronargs = 3 and pronamespace = to_regnamespace('statewatch')
+    and has_schema_privilege(pronamespace, 'usage') and has_function_privilege(oid, 'execute')
+"""
+_GATED_ROLES = """
+select rolname, rolname = session_user from pg_roles
+where statewatch.trigger_name(rolname) in (select tgname from pg_trigger)
+"""
 _WRITABLE = """
 exists (
     select from unnest(array(
@@ -86,6 +95,20 @@ async def read_gaps(connection: Connection) -> tuple[set[int], list[str]]:
     excluded = await (await connection.execute(EXCLUDED, gating)).fetchall()
     unwatched = await (await connection.execute(_UNWATCHED, gating)).fetchall()
     return {oid for (oid,) in excluded}, [name for (name,) in unwatched]
+
+
+async def read_excluded(connection: Connection) -> set[int]:
+    """The tables that are excluded for this login or, if it is not gated, for all that are."""
+    async with connection.transaction(force_rollback=True):
+        if not (await connection.execute(_CAN_ASK)).rowcount:
+            return set()
+        gated = await (await connection.execute(_GATED_ROLES)).fetchall()
+        roles = [role for role, is_me in gated if is_me] or [role for role, _ in gated]
+        excluded = []
+        for role in roles:
+            rows = await (await connection.execute(EXCLUDED, {"role": role})).fetchall()
+            excluded.append({oid for (oid,) in rows})
+    return set.intersection(*excluded) if excluded else set()
 
 
 async def read_remedy(connection: Connection, table: str) -> str | None:

@@ -4,7 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from statewatch.database.connections import SyncConnection
+from statewatch.database.inventory import InventoryItem
 from statewatch.database.powers import SetupProblem
+from statewatch.database.reach import Reach
+from statewatch.database.stages import Name, statement
 
 # Each row is a kind of lack, and what it is about.
 _LACKS = """
@@ -53,9 +56,39 @@ where exists (select from mine where has_any_column_privilege(mine.oid, c.oid, '
         end
     )
 union
+select 'function', f.oid::regprocedure::text from relations c
+join (
+    select adrelid, tableoid, oid from pg_attrdef
+    union all select conrelid, tableoid, oid from pg_constraint
+) as part (relation, catalog, id) on part.relation = c.oid
+join pg_depend d on (d.classid, d.objid) = (part.catalog, part.id)
+join pg_proc f on (d.refclassid, d.refobjid) = ('pg_proc'::regclass, f.oid)
+where exists (select from mine where has_any_column_privilege(mine.oid, c.oid, 'insert'))
+    and not exists (select from mine where has_function_privilege(mine.oid, f.oid, 'execute'))
+union
 select 'rows', oid::regclass::text from closed
 where not exists (select from relations where granted and oid not in (select oid from closed))
 order by 1, 2
+"""
+# The triggers that the role's own writes can fire. Of a partition, the parent's stands for it.
+_FIRED = """
+select t.tgfoid, min(format('%%I on %%s', tgname, tgrelid::regclass))
+from pg_trigger t, pg_roles mine
+where not tgisinternal and tgparentid = 0 and tgenabled in ('O', 'A')
+    and pg_has_role(%(role)s, mine.oid, 'member') and (
+        tgtype & 4 > 0 and has_any_column_privilege(mine.oid, tgrelid, 'insert')
+        or tgtype & 8 > 0 and has_table_privilege(mine.oid, tgrelid, 'delete')
+        or tgtype & 16 > 0 and has_any_column_privilege(mine.oid, tgrelid, 'update')
+    )
+group by 1 order by 2
+"""
+_HAS_RIGHT = """
+select from pg_class c, pg_roles mine
+where c.oid = %(table)s and pg_has_role(%(role)s, mine.oid, 'member')
+    and has_schema_privilege(mine.oid, relnamespace, 'usage') and case %(privilege)s::text
+        when 'DELETE' then has_table_privilege(mine.oid, c.oid, 'delete')
+        else has_any_column_privilege(mine.oid, c.oid, %(privilege)s::text)
+    end
 """
 _EXPLANATIONS = {
     "tables": (
@@ -71,6 +104,10 @@ _EXPLANATIONS = {
     "sequence": (
         "may insert rows, but not draw their numbers from {all}",
         "Run: GRANT USAGE ON SEQUENCE {all} TO {me};",
+    ),
+    "function": (
+        "may insert rows, but not call {all}, which their defaults or constraints do",
+        "Run: GRANT EXECUTE ON FUNCTION {all} TO {me};",
     ),
     "rows": (
         "can see no row: all of its tables have row security, and no policy applies to it",
@@ -94,3 +131,41 @@ def grant_problems(
         cause, fix = (text.format(**words) for text in _EXPLANATIONS[kind])
         problems.append(SetupProblem(f"The role {me} {cause}.", fix))
     return problems
+
+
+def trigger_problems(
+    connection: SyncConnection,
+    inventory: Sequence[InventoryItem],
+    role: str,
+    schemas: Sequence[str],
+) -> list[SetupProblem]:
+    """Triggers that write, with the role's rights, where it has none."""
+    reach, items = Reach(connection, inventory, schemas), {item.oid: item for item in inventory}
+    problems = []
+    for function, trigger in connection.execute(_FIRED, {"role": role}):
+        for privilege, oid in sorted(reach.rights_needed(function)):
+            asked = {"role": role, "table": oid, "privilege": privilege}
+            if connection.execute(_HAS_RIGHT, asked).rowcount:
+                continue
+            table = items[oid]
+            cause = (
+                f"The trigger {trigger} needs {privilege} on {table.qualified}, which the role "
+                f"{role} lacks, so a write that fires it can fail."
+            )
+            grants = _grants(privilege, table, inventory, role)
+            fix = f"Make its function SECURITY DEFINER, or grant that. Run: {grants}"
+            problems.append(SetupProblem(cause, fix))
+    return problems
+
+
+def _grants(
+    privilege: str, table: InventoryItem, inventory: Sequence[InventoryItem], role: str
+) -> str:
+    rights = [statement("USAGE ON SCHEMA {}", Name(table.schema))]
+    if privilege == "INSERT":
+        rights.append(f"INSERT ON {table.qualified}")
+        rights += [f"USAGE ON SEQUENCE {s.qualified}" for s in inventory if table.oid in s.used_by]
+    else:  # it has to find the rows
+        rights.append(f"SELECT, {privilege} ON {table.qualified}")
+    grantee = statement("{}", Name(role))
+    return " ".join(f"GRANT {right} TO {grantee};" for right in rights)

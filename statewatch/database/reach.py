@@ -37,6 +37,7 @@ _WRITE = r"\b(?:insert\s+into|merge\s+into|update|delete\s+from)\s+(?:only\s+)?"
 _WRITTEN = re.compile(_WRITE + _NAME, re.IGNORECASE)
 # As in `execute format('insert into audit.%I ...`: any table of the schema.
 _WRITTEN_SCHEMA = re.compile(rf"{_WRITE}({_WORD})\.(?:{_WORD})?(?:%|')", re.IGNORECASE)
+_WRITTEN_HOW = re.compile(rf"(?=(insert|update|delete)){_WRITE}{_NAME}", re.IGNORECASE)
 _CALLED = re.compile(rf"(?<![\w$]){_NAME}\s*\(")
 _VIEWED = re.compile(rf"\n   FROM (?:ONLY )?{_NAME}")  # a subquery is indented further
 _COMMENT = re.compile(r"('[^']*')|--[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -50,6 +51,12 @@ class _Routine(NamedTuple):
     is_definer: bool
     source: str
     search_path: str
+
+
+class _Body(NamedTuple):
+    source: str  # without comments
+    path: Sequence[str]  # where its bare names are looked for
+    by_definer: bool
 
 
 class IndirectWrite(NamedTuple):
@@ -89,7 +96,7 @@ class Reach:
         found: dict[int, IndirectWrite] = {}
         due = [write for table in tables for write in self._after(table, by_definer=False)]
         for routine in filter(None, map(self._routines.get, functions)):
-            due += self._of_routine(routine, f"the function {routine.qualified}", False, set())
+            due += self._of_routine(routine, f"the function {routine.qualified}", False)
         while due:
             write = due.pop()
             known = found.get(write.table.oid)
@@ -102,13 +109,31 @@ class Reach:
         for target in self._passed_on[table.oid]:
             yield IndirectWrite(target, f"a write to {table.qualified}", by_definer)
         for routine in filter(None, map(self._routines.get, self._triggers[table.oid])):
-            yield from self._of_routine(
-                routine, f"a trigger on {table.qualified}", by_definer, set()
-            )
+            yield from self._of_routine(routine, f"a trigger on {table.qualified}", by_definer)
+
+    def rights_needed(self, function: int) -> set[tuple[str, int]]:
+        """The privileges that a function's writes take of its caller, each with the table's oid."""
+        routine = self._routines.get(function)
+        return {
+            (privilege.upper(), table.oid)
+            for body in (self._bodies(routine, False, set()) if routine else ())
+            if not body.by_definer
+            for privilege, schema, name in _WRITTEN_HOW.findall(body.source)
+            for table in self._tables([(schema, name)], body.path)
+        }
 
     def _of_routine(
-        self, routine: _Routine, cause: str, by_definer: bool, seen: set[int]
+        self, routine: _Routine, cause: str, by_definer: bool
     ) -> Iterator[IndirectWrite]:
+        for body in self._bodies(routine, by_definer, set()):
+            targets = self._tables(_WRITTEN.findall(body.source), body.path)
+            for schema in map(_unquoted, _WRITTEN_SCHEMA.findall(body.source)):
+                targets += [item for item in self._items.values() if item.schema == schema]
+            for target in targets:
+                yield IndirectWrite(target, cause, body.by_definer)
+
+    def _bodies(self, routine: _Routine, by_definer: bool, seen: set[int]) -> Iterator[_Body]:
+        """Of the routine and all that it calls."""
         if routine.oid in seen:
             return
         seen.add(routine.oid)
@@ -116,15 +141,11 @@ class Reach:
         source = _COMMENT.sub(lambda found: found[1] or " ", routine.source)
         own_path = map(_unquoted, re.findall(_WORD, routine.search_path.partition("=")[2]))
         path = [*own_path, *self._schemas, routine.schema]
-        targets = self._tables(_WRITTEN.findall(source), path)
-        for schema in map(_unquoted, _WRITTEN_SCHEMA.findall(source)):
-            targets += [item for item in self._items.values() if item.schema == schema]
-        for target in targets:
-            yield IndirectWrite(target, cause, by_definer)
+        yield _Body(source, path, by_definer)
         for name in set(_CALLED.findall(source)):
             key = next((key for key in _candidates(name, path) if key in self._overloads), None)
             for called in self._overloads[key] if key else ():
-                yield from self._of_routine(called, cause, by_definer, seen)
+                yield from self._bodies(called, by_definer, seen)
 
     def _tables(self, names: Iterable[tuple[str, str]], path: Sequence[str]) -> list[InventoryItem]:
         tables = []

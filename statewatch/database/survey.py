@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from statewatch.database.connections import SyncConnection
 from statewatch.database.coverage import EXCLUDED, coverage_problems
-from statewatch.database.grants import grant_problems
+from statewatch.database.grants import grant_problems, trigger_problems
 from statewatch.database.inventory import read_inventory
 from statewatch.database.powers import SetupProblem, explain_powers, powers_query
 from statewatch.database.stages import reading
@@ -30,6 +30,9 @@ def survey(connection: SyncConnection, role: str, schemas: Sequence[str]) -> Sur
             watched=sum(item.has_own_trigger for item in inventory),
             excluded=sum(item.oid in excluded and not item.ancestors for item in inventory),
             powers=powers,
-            lacking_rights=grant_problems(connection, role, schemas),
+            lacking_rights=[
+                *grant_problems(connection, role, schemas),
+                *trigger_problems(connection, inventory, role, schemas),
+            ],
             lacking_capture=coverage_problems(connection, inventory, role, schemas),
         )

@@ -1,5 +1,7 @@
 """Choosing and excluding tables, and what the database writes by itself."""
 
+import re
+
 import psycopg
 import pytest
 
@@ -296,3 +298,37 @@ def test_doctor_names_a_missing_right(make_app, doctor, lack, cause):
     app.sql(said.rpartition(": ")[2])
     assert doctor(app).code == 0
     assert direct_write(app.agent_url, WRITE) == "guarded"
+
+
+@pytest.mark.by_version
+def test_doctor_names_the_rights_that_triggers_and_defaults_need(make_app, init, doctor):
+    app = make_app(f"""
+        {TICKETS} {AUDIT.format("tickets").replace("security definer", "")}
+        create function label() returns text return 'new';
+        revoke all on function label from public;
+        alter table tickets add label text default label();
+        create table closed (id int);
+        create function unreached() returns trigger language plpgsql
+            as 'begin delete from audit.logins; return null; end';
+        create trigger unreached after delete on closed for each row execute function unreached();
+    """)
+    app.sql(f"revoke delete on closed from {app.role}")
+    assert init(app, "--schema", "audit", "--no-grant", "audit.*").code == 0
+    found = doctor(app)
+    assert (found.code, direct_write(app.agent_url, WRITE)) == (1, "denied")
+    assert "audited on public.tickets needs INSERT on audit.log" in found.out
+    for fix in re.findall(r"Run: (.*;)", found.out):
+        app.sql(fix)
+    assert (doctor(app).code, direct_write(app.agent_url, WRITE)) == (0, "guarded")
+    assert direct_write(app.agent_url, "delete from audit.logins") == "denied"
+
+
+@pytest.mark.parametrize("login", ["owner_url", "agent_url"])
+def test_policy_check_knows_what_is_excluded(make_app, init, command, tmp_path, login):
+    app, policy = make_app(TICKETS), tmp_path / "policy.yaml"
+    app.sql("create table other (id int)")
+    policy.write_text(GUARD)
+    check = ["policy", "check", policy, "--database", getattr(app, login)]
+    assert command(*check).code == 0
+    assert init(app, "--exclude", "tickets").code == 0
+    assert "there is no watched table `tickets`" in command(*check).out

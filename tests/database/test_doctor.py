@@ -16,6 +16,7 @@ from tests.support.sidecar import statewatch
 SCHEMA = f"""{TICKETS} {EVENTS}
 create table "Odd, name" (id int); create table a (); create table b ();
 create schema archive; create table archive.old ();
+create schema extensions; create extension citext schema extensions;
 """
 POLICY = """
 version: 1
@@ -57,6 +58,7 @@ def as_dba(app, sql):
         ("grant trigger on tickets to {team}", "", "triggers of public.tickets"),
         ("grant all on all tables in schema public to {me}", "", "and 2 more"),
         ("grant create on schema public to public", "", "create objects in schema public"),
+        ("grant create on schema extensions to {team}", "", "create objects in schema extensions"),
         ("grant create on schema statewatch to {staff}", "", "in schema statewatch"),
         ("grant alter system on parameter archive_command to {me}", "", "archive_command"),
         ("grant delete on statewatch.unjudged to {staff}", "", "statewatch.unjudged"),
@@ -75,6 +77,16 @@ def test_each_power_is_named_with_a_fix_that_works(shared, doctor, grant, undo, 
     assert found.code == 1
     assert cause in found.out
     assert fixed.code == 0, fixed.out
+
+
+def test_serve_refuses_a_role_that_could_replace_an_extensions_operator(shared):
+    as_dba(shared, "grant create on schema extensions to {me}")
+    listeners = [f"--{name}-listen=127.0.0.1:0" for name in ("pg", "http", "metrics")]
+    urls = ["--database", shared.agent_url, "--ledger", shared.ledger_url]
+    refused = statewatch("serve", *urls, *listeners, timeout=60)
+    as_dba(shared, "revoke create on schema extensions from {me}")
+    assert refused.returncode == 2
+    assert f"REVOKE CREATE ON SCHEMA extensions FROM {shared.role};" in refused.stderr
 
 
 @pytest.mark.parametrize(
