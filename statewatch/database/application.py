@@ -21,6 +21,7 @@ from statewatch.database.lines import Patience
 from statewatch.database.own import STATEMENT_SECONDS, OwnConnection
 from statewatch.database.reader import ConnectionReader, Dialect, read_dialect, search_path
 from statewatch.database.unhiding import Unhiding
+from statewatch.policy.access import BlindCaller
 from statewatch.policy.reader import Query, Reader
 
 _READERS = 3
@@ -42,6 +43,7 @@ select (count(*), sum(version::text::bigint))::text from (
 ) as versions (version)
 """
 _HAS_READER = "select to_regproc('statewatch.read_as_reader') is not null"
+_MASKING_CALLERS = "select * from statewatch.look_again(only_masking => true)"
 # Whether a statement that calls no function by name could still reach one that writes.
 _HIDDEN_CALLS = """
 select exists (
@@ -142,7 +144,11 @@ class ApplicationDatabase:
                 self.catalog = catalog
             self.dialect = await read_dialect(connection, catalog.schemas)
             (has_reader,) = await _one(connection, _HAS_READER)
-            self.unhiding.reset(self.dialect.search_path.decode() if has_reader else None)
+            masking = await (await connection.execute(_MASKING_CALLERS)).fetchall()
+            self.unhiding.reset(
+                self.dialect.search_path.decode() if has_reader else None,
+                tuple(map(BlindCaller._make, masking)),
+            )
             self._excluded, self.unwatched = excluded, unwatched
             self._remedies.clear()
             (self.reads_may_write,) = await _one(connection, _HIDDEN_CALLS)

@@ -16,7 +16,7 @@ STATEMENT_SECONDS = 30
 SETTINGS = f"""
     set role none; set search_path = pg_catalog, pg_temp; set jit = off;
     set statement_timeout = '{STATEMENT_SECONDS}s'; set idle_session_timeout = 0;
-    set default_transaction_isolation = 'read committed'
+    set standard_conforming_strings = on; set default_transaction_isolation = 'read committed'
 """
 
 

@@ -41,7 +41,7 @@ PIN_SETTINGS = "select " + ", ".join(
 # Where the application finds its functions and operators: along the search path of the database,
 # of the gated roles and of this login, and with any extension. Rules must not look where the agent
 # can create objects, and no setting of the agent's takes the first or the last of these away.
-_FURTHER_SCHEMAS = r"""
+_FURTHER_SCHEMAS = """
 with gated as (
     select oid from pg_roles
     where 'statewatch_' || left(encode(sha256(convert_to(rolname, 'UTF8')), 'hex'), 12)
@@ -57,7 +57,8 @@ with gated as (
     select 4, reset_val from pg_settings where name = 'search_path'
 )
 select nspname::text
-from paths, regexp_matches(path, '"((?:[^"]|"")+)"|([^\s,"]+)', 'g') with ordinality part (name, at)
+from paths, regexp_matches(path, '"((?:[^"]|"")+)"|([^[:space:],"]+)', 'g')
+    with ordinality part (name, at)
 join pg_namespace n on nspname = coalesce(replace(name[1], '""', '"'), lower(name[2]))
 where nspname !~ '^pg_' and nspname <> 'statewatch' and not exists (
     select from gated, pg_roles guise

@@ -47,7 +47,8 @@ def reader_cautions(connection: SyncConnection) -> list[str]:
     return [
         "Some tables have row security. So that rules see all of their rows, a role without a "
         "login, statewatch_rules_..., may get SELECT and a policy on them. A dump then names that "
-        'role: see "Row security" in docs/policies.md.'
+        "role, and only a superuser restores it without --no-owner: "
+        'see "Row security" in docs/policies.md.'
     ]
 
 

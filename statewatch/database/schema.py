@@ -14,17 +14,13 @@ from statewatch.database.stages import Name, statement
 LEDGER_ROLE = "statewatch_ledger"
 
 # What the gate calls in a client's session, whatever role the client has set. Those that matter
-# demand a sidecar's secret.
+# demand a sidecar's secret. Add no name: a released sidecar would not start. Overload one instead.
 PUBLIC_FUNCTIONS = (
     "take",
     "record",
     "take_locks",
     "look_again",
     "end_turn",
-    "pulse",
-    "keep_watch",
-    "read_unhidden",
-    "rules_access",
     "watched_schemas",
     "is_watched",
     "trigger_name",

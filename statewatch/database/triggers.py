@@ -14,7 +14,7 @@ from statewatch.core.records import Upkeep
 # Statewatch's own triggers, and those of foreign keys, are left out.
 TRIGGERS = """
 select t.tgrelid::bigint, t.tgname::text, p.proname::text, p.prosrc,
-    string_to_array(encode(t.tgargs, 'escape'), '\\000'),
+    string_to_array(encode(t.tgargs, 'escape'), chr(92) || '000'),
     t.tgtype & 19 = 19,  -- for each row, before, update
     t.tgtype & 4 = 4,  -- insert
     t.tgqual is null and t.tgattr = ''::int2vector and t.tgenabled in ('O', 'A')

@@ -10,10 +10,11 @@ from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
 from statewatch.core.records import Row
 from statewatch.core.values import array_literal, parse_record
+from statewatch.policy.access import BlindCaller
 from statewatch.policy.reader import Query
 from statewatch.policy.tokens import with_placeholders
 
-_READ_UNHIDDEN = "select * from statewatch.read_unhidden($1, $2, $3::text[], $4)"
+_READ_UNHIDDEN = "select * from statewatch.look_again($1, $2, $3::text[], $4)"
 _MOST_REMEMBERED = 10_000
 
 
@@ -24,14 +25,22 @@ class Unhiding:
         self.secret: bytes | None = None  # a running sidecar's
         self._search_path: str | None = None  # None while the database has no reader role
         self._stopped: set[str] = set()
+        # These would answer without the hidden rows, where any other query fails.
+        self._masking: tuple[BlindCaller, ...] = ()
 
-    def reset(self, search_path: str | None) -> None:
+    def reset(self, search_path: str | None, masking: tuple[BlindCaller, ...]) -> None:
         """After a migration, any query may get by without it again."""
-        self._search_path = search_path
+        self._search_path, self._masking = search_path, masking
         self._stopped = set()
 
-    def routed(self, query: Query) -> Query:
-        """The query, or one that gives each of its rows as record text."""
+    def routed(self, queries: Sequence[Query]) -> list[Query]:
+        """Each query, or one that gives its rows as record text. Raises QueryFailed."""
+        for index, query in enumerate(queries):
+            if obstacle := _obstacle(query.sql, self._masking):
+                raise QueryFailed(sqlstates.INSUFFICIENT_PRIVILEGE, obstacle, index)
+        return [self._routed(query) for query in queries]
+
+    def _routed(self, query: Query) -> Query:
         if not self.secret or query.sql not in self._stopped:
             return query
         params = array_literal(query.params)
@@ -43,7 +52,7 @@ class Unhiding:
         self, queries: Sequence[Query], run: Callable[[Sequence[Query]], Awaitable[list[list[Row]]]]
     ) -> list[list[Row]]:
         while True:
-            sent = [self.routed(query) for query in queries]
+            sent = self.routed(queries)
             try:
                 results = await run(sent)
             except QueryFailed as failure:
@@ -59,6 +68,11 @@ class Unhiding:
                 rows if routed is query else [parse_record(row[0] or "") for row in rows]
                 for query, routed, rows in zip(queries, sent, results, strict=True)
             ]
+
+
+@lru_cache(maxsize=1024)
+def _obstacle(sql: str, masking: tuple[BlindCaller, ...]) -> str | None:
+    return next((caller.obstacle for caller in masking if caller.is_used_in(sql)), None)
 
 
 @lru_cache(maxsize=1024)

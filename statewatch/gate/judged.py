@@ -200,8 +200,8 @@ class GatedTransaction:
         """
         steps: list[Step] = []
         if provided:
-            provided = [self._database.unhiding.routed(query) for query in provided]
             try:
+                provided = self._database.unhiding.routed(provided)
                 steps = self._checking(provided, [_stopping_at_rows(q.sql) for q in provided])
             except QueryFailed:
                 return False

@@ -31,8 +31,8 @@ log = structlog.get_logger()
 
 _LONGEST_BEAT_SECONDS = 1.0
 _BEATS = 1 << 30  # after which their numbers begin again
-_PULSE = "select statewatch.pulse(%s, %s, %s::integer[])"
-_KEEP_WATCH = sql.SQL("call statewatch.keep_watch({}, {}::integer[], {}, {})")
+_PULSE = "select statewatch.take_locks(%s, %s, %s::integer[])"
+_KEEP_WATCH = sql.SQL("call statewatch.end_turn({}, {}::integer[], {}, {})")
 # The procedure has to outlast its connection, and its session must not outlast the procedure.
 _SETTINGS = f"""{own.SETTINGS};
     set statement_timeout = 0; set lock_timeout = 0; set client_connection_check_interval = 0;
@@ -197,7 +197,7 @@ class Watchman:
                 age = time.monotonic() - post.process.known_since
                 if age < self._patience.quiet_seconds and await post.is_alive():
                     return  # it may be about to begin
-                self._note_absence("statewatch.keep_watch ends at once; see PostgreSQL's log")
+                self._note_absence("statewatch.end_turn ends at once; see PostgreSQL's log")
             await post.connection.close()
         self._was_on_duty = False
         times = [timedelta(seconds=seconds) for seconds in (self._longest_pause, self._tick)]

@@ -92,10 +92,14 @@ async def _hidden_rows(binding: Binding, rule: Rule, access: TableAccess) -> _Mi
         origin = rule.policy.document.where(*rule.location, "table")
         tables = binding.all_tables(rule.selector)[:_TABLES_PER_GLOB]
         read += [(origin, f"{t.schema}.{t.relation}") for t in tables if not t.virtual]
+    obstacles = [(origin, await access.obstacle(table)) for origin, table in read]
+    for expression in rule.expressions:
+        called = await access.caller_obstacles(expression.sql(lambda _: "null"))
+        obstacles += [(expression.origin, obstacle) for obstacle in called]
     return {
         f"{origin}: {obstacle}": sqlstates.INSUFFICIENT_PRIVILEGE
-        for origin, table in read
-        if (obstacle := await access.obstacle(table))
+        for origin, obstacle in obstacles
+        if obstacle
     }
 
 

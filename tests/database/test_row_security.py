@@ -22,6 +22,13 @@ FREEZES = """
 create table {0} (ticket int, tenant text); insert into {0} values (2, 'other'), (3, 'mine');
 alter table {0} enable row level security;
 """
+
+
+def function(name, table, options="", handler=""):
+    return f"""create function {name}() returns setof {table} language plpgsql {options}
+        as 'begin return query table {table}; {handler} end';"""
+
+
 SCHEMA = f"""
 create table tickets (id int primary key, tenant text, status text);
 insert into tickets values (1, 'mine', 'open'), (2, 'mine', 'open'), (4, 'mine', 'solved');
@@ -34,10 +41,18 @@ create view invoker with (security_invoker) as table tenant;
 create view owners as table forced;
 create function as_owner() returns setof forced security definer language plpgsql
     as 'begin return query table forced; end';
+{function("invoking", "tenant")}
+{function("catching", "tenant", handler="exception when others then null;")}
+{function("switching", "tenant", options="set row_security = on")}
+{function("defining", "tenant", "security definer", "exception when others then null;")}
+create function nesting() returns setof tenant begin atomic select * from catching(); end;
+create view calling as select * from switching();
 create table later (ticket int, tenant text); insert into later values (2, 'other');
 """
-WORKING = [*SECURED, "invoker"]
-STOPPED = ["restricted", "owners", "as_owner()"]
+WORKING = [*SECURED, "invoker", "defining()"]
+MASKING = ["catching()", "switching()", "nesting()", "calling"]  # they would not fail by themselves
+STOPPED = ["restricted", "owners", "as_owner()", "invoking()", *MASKING]
+SOURCES = [*WORKING, *STOPPED, "later"]
 
 
 def freeze(source):
@@ -61,9 +76,7 @@ expect: [{table: tickets, where: new.id = :ticket, values: {status: solved}}]
 
 @pytest.fixture(scope="module")
 def sidecar(make_module_app, serve_module):
-    return serve_module(
-        make_module_app(SCHEMA), SOLVED, *map(freeze, [*WORKING, *STOPPED, "later"])
-    )
+    return serve_module(make_module_app(SCHEMA), SOLVED, *map(freeze, SOURCES))
 
 
 def update(sidecar, run, ticket, status="solved"):
@@ -74,7 +87,7 @@ def update(sidecar, run, ticket, status="solved"):
 
 @pytest.mark.parametrize("source", WORKING)
 def test_a_rule_sees_hidden_rows_and_refuses_no_valid_write(sidecar, source):
-    run = sidecar.open(source)
+    run = sidecar.open(source.strip("()"))
     for _ in range(2):  # the second time, the sidecar knows which way the query goes
         with pytest.raises(errors.CheckViolation, match="fails the check"):
             update(sidecar, run, 2)
@@ -106,8 +119,8 @@ def test_nobody_else_sees_more_than_before(sidecar):
         agent.execute("set default_transaction_read_only = on")
         for attempt in (
             f"set role {reader}",
-            "select statewatch.read_unhidden('00', 'select tenant from forced', '{}', 'public')",
-            "select statewatch.read_unhidden(null, 'select tenant from forced', '{}', 'public')",
+            "select statewatch.look_again('00', 'select tenant from forced', '{}', 'public')",
+            "select statewatch.look_again(null, 'select tenant from forced', '{}', 'public')",
             "select statewatch.read_as_reader('table forced', '{}', 'public', true, true)",
         ):
             with pytest.raises(psycopg.Error, match=r"permission denied|not called by a live"):
@@ -126,12 +139,14 @@ def test_check_says_which_rules_cannot_see_and_why(sidecar, tmp_path, role):
     assert [mistakes(app, tmp_path, source, url) for source in WORKING] == [""] * len(WORKING)
     assert "its restrictive policy" in mistakes(app, tmp_path, "restricted", url)
     assert "read public.forced itself" in mistakes(app, tmp_path, "owners", url)
+    assert "which reads it as owner" in mistakes(app, tmp_path, "as_owner()", url)
+    assert "it catches errors" in mistakes(app, tmp_path, "nesting()", url)
 
 
 def test_doctor_names_just_those_rules(sidecar):
     result = statewatch("doctor", "--config", sidecar.config_file)
-    hidden = re.findall(r"row security hides rows of (\S+)", result.stdout)
-    assert (result.exit_code, sorted(hidden)) == (1, ["public.owners", "public.restricted"])
+    named = re.findall(r"(\d+)\.yaml:\d+: row security hides rows of", result.stdout)
+    assert (result.exit_code, sorted(SOURCES[int(n) - 1] for n in named)) == (1, sorted(STOPPED))
 
 
 def test_a_test_case_sees_the_rows_of_a_forced_table(sidecar, tmp_path):
@@ -167,6 +182,9 @@ def test_a_reader_with_bypassrls_sees_past_a_restrictive_policy(sidecar, tmp_pat
             assert mistakes(app, tmp_path, "restricted") == ""
             with pytest.raises(errors.CheckViolation, match="fails the check"):
                 update(sidecar, sidecar.open("restricted"), 2)
+            assert mistakes(app, tmp_path, "invoking()") == ""
+            with pytest.raises(errors.CheckViolation, match="fails the check"):
+                update(sidecar, sidecar.open("invoking"), 2)
         finally:
             admin.execute(f"alter role {reader} nobypassrls")
             app.install()
@@ -204,6 +222,6 @@ def test_init_adds_a_policy_only_without_bypassrls_and_removes_it(make_app, inst
     for flags, expected in (([], policies), ([], policies), (["--remove"], 0)):
         assert statewatch(*command, *flags).exit_code == 0
         assert app.sql("select count(*) from pg_policy") == [(expected,)]
-        assert app.sql("select unhidden from statewatch.rules_access('t')") == [
+        assert app.sql("select unhidden from statewatch.look_again('t'::regclass)") == [
             (not (flags and policies),)
         ]

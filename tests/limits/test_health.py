@@ -76,11 +76,11 @@ def test_entries_that_wait_behind_a_lock(app, sidecar):
 
 @pytest.mark.long
 def test_a_watchman_that_cannot_start(app, sidecar):
-    right = "execute on procedure statewatch.keep_watch"
+    right = "execute on procedure statewatch.end_turn(integer, integer[], interval, interval)"
     ending = "select pg_terminate_backend(pid) from pg_stat_activity where usename = '{}'"
     change = f"revoke {right} from public; commit; {ending.format(app.role)}"
     with changed(app, sidecar, change, f"grant {right} to public"):
-        assert shows(sidecar, "watchman") and "keep_watch" in doctor(sidecar)
+        assert shows(sidecar, "watchman") and "end_turn" in doctor(sidecar)
 
 
 @pytest.mark.long

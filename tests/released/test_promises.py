@@ -28,6 +28,20 @@ from tests.support.application import PASSWORD
 from tests.support.sidecar import eventually
 
 PUBLIC_KEY = ("--public-key", RELEASE / "signing.pub")
+# What a role may use in the schema statewatch: each name, with a signature or a column's right.
+RIGHTS = """
+select proname::text, oid::regprocedure || ' ' || coalesce(pg_get_function_result(oid), '')
+from pg_proc
+where pronamespace = 'statewatch'::regnamespace and has_function_privilege(%s, oid, 'execute')
+union
+select relname::text, attname || ' ' || privilege
+from pg_class c join pg_attribute on attrelid = c.oid and attnum > 0,
+    unnest('{select, insert, update, delete}'::text[]) as privilege
+where relnamespace = 'statewatch'::regnamespace and relkind in ('r', 'p', 'v') and case privilege
+    when 'delete' then has_table_privilege(%s, c.oid, privilege)
+    else has_column_privilege(%s, c.oid, attnum, privilege)
+end
+"""
 
 
 def stored(name):
@@ -57,10 +71,18 @@ def fresh(cluster):
     app.drop()
 
 
-def restore_and_upgrade(cluster):
+def restore(cluster):
     app = empty_database(cluster)
     psql = [cluster.programs / "psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", app.superuser_url]
     subprocess.run([*psql, "--quiet", "--file", RELEASE / "ledger.sql"], check=True)
+    return app
+
+
+def restore_and_upgrade(cluster):
+    return upgrade(restore(cluster))
+
+
+def upgrade(app):
     passwords = {"STATEWATCH_ROLE_PASSWORD": PASSWORD, "STATEWATCH_LEDGER_PASSWORD": PASSWORD}
     output("init", "--database", app.owner_url, "--role", ROLE, env=passwords)
     return app
@@ -92,6 +114,21 @@ def test_an_upgrade_gives_the_same_schema_as_a_new_install(upgraded, fresh):
         return re.sub(r"CONSTRAINT \w+ NOT NULL", "NOT NULL", dump(app, "--schema-only"))
 
     assert schema(upgraded).splitlines() == schema(fresh).splitlines()
+
+
+def test_a_sidecar_of_the_release_can_restart_after_an_upgrade(cluster, fresh):
+    """It calls what it did, and refuses a gated role that has any other right in the schema."""
+
+    def rights(app):
+        return [set(app.sql(RIGHTS, [role] * 3)) for role in (ROLE, "statewatch_ledger")]
+
+    app = restore(cluster)
+    agent_then, ledger_then = rights(app)
+    app.sql("create table secured (); alter table secured enable row level security")
+    agent_now, ledger_now = rights(upgrade(app))
+    app.drop()
+    assert {name for name, _ in agent_now} == {name for name, _ in agent_then}
+    assert (agent_then - agent_now, ledger_then - ledger_now) == (set(), set())
 
 
 @pytest.mark.by_version

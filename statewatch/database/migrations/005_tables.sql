@@ -37,7 +37,7 @@ return array(
     -- A partitioned table has no file, and no rows of its own.
     where (own.type = 'foreign table' or own.type = 'table' and pg_relation_filenode(relid) > 0)
         and (
-            own.object_names[1] !~ '^(pg_temp(_\d+)?|pg_catalog|statewatch)$'
+            own.object_names[1] !~ '^(pg_temp(_[0-9]+)?|pg_catalog|statewatch)$'
             or relid = 'pg_catalog.pg_largeobject'::regclass
         )
         and not statewatch.is_watched(relid, session_user)

@@ -68,10 +68,34 @@ return (forced or not pg_has_role(viewer, owner, 'usage')) and not exists (
     select from pg_catalog.pg_roles where oid = viewer and (rolsuper or rolbypassrls)
 );
 
+-- Whether the owner of some SECURITY DEFINER function is subject to a table's policies.
+create function statewatch.has_filtered_definer() returns boolean
+language plpgsql stable
+set search_path = pg_catalog, pg_temp
+as $$
+begin
+    return exists (
+        select from (
+            select distinct proowner from pg_proc
+            where oid >= 16384 and prosecdef and prorettype <> 'trigger'::regtype
+                and pronamespace <> 'statewatch'::regnamespace
+        ) as definers, pg_class
+        where relrowsecurity and statewatch.is_filtered(proowner, relowner, relforcerowsecurity)
+    );
+end $$;
+
+-- Whose rules a caller asks about: its own if it is gated, or else those of every gated role.
+create function statewatch.asking_roles() returns setof oid
+language sql stable
+begin atomic
+    select r.oid from statewatch.gated_roles g join pg_catalog.pg_roles r on r.rolname = g.role
+    where g.role = session_user or session_user not in (select role from statewatch.gated_roles);
+end;
+
 -- Each row of a rule's query, as record text. `query` has its parameters as $1[1], $1[2]...
 create function statewatch.read_unhidden(secret text, query text, params text[], path text)
 returns setof text
-language plpgsql security definer
+language plpgsql
 set search_path = pg_catalog, pg_temp
 as $$
 declare
@@ -90,14 +114,9 @@ begin
     end if;
     -- A definer function reads as its owner. If some owner is subject to policies, row security
     -- goes off once the query is planned, so that a function fails where it would have missed rows.
-    return query select * from statewatch.read_as_reader(query, params, path, true, not exists (
-        select from (
-            select distinct proowner from pg_proc
-            where oid >= 16384 and prosecdef and prorettype <> 'trigger'::regtype
-                and pronamespace <> 'statewatch'::regnamespace
-        ) as definers, pg_class
-        where relrowsecurity and statewatch.is_filtered(proowner, relowner, relforcerowsecurity)
-    ));
+    return query select * from statewatch.read_as_reader(
+        query, params, path, true, not statewatch.has_filtered_definer()
+    );
     -- A migration may have come since `init`. What the query has read, it still has locked.
     locked := array(
         select relation from pg_lock_status()
@@ -114,7 +133,7 @@ end $$;
 -- For `policy check`: whether the reader sees all of a relation, or else what to do if row security
 -- keeps rules from it.
 create function statewatch.rules_access(wanted regclass, out unhidden boolean, out obstacle text)
-language plpgsql stable security definer
+language plpgsql stable
 set search_path = pg_catalog, pg_temp
 as $$
 declare
@@ -123,10 +142,8 @@ begin
     unhidden := reader is not null and has_table_privilege(reader, wanted, 'select')
         and wanted not in (select relation from statewatch.hiding(reader, false));
     if unhidden or not exists (
-        select from statewatch.gated_roles g join pg_roles r on r.rolname = g.role,
-            statewatch.hiding(r.oid, false)
+        select from statewatch.asking_roles() as gated, statewatch.hiding(gated, false)
         where relation = wanted
-            and (g.role = session_user or session_user not in (select role from statewatch.gated_roles))
     ) then
         return;
     end if;
@@ -140,6 +157,135 @@ begin
     from (select) as one left join statewatch.hiding(reader, true) h on h.relation = wanted;
     obstacle := format('row security hides rows of %s from rules; %s', wanted, obstacle);
 end $$;
+
+-- The functions that lead to a table with row security, and the views that call them. `viewer` is
+-- the owner as whom they read it, if not the caller. `masks` says that one on the way could keep a
+-- hidden row from being an error. PostgreSQL does not record what a body reads, so any word in it
+-- counts that is a name.
+create function statewatch.secured_callers()
+returns table (name text, is_view boolean, secured oid, viewer oid, masks boolean)
+language plpgsql stable
+set search_path = pg_catalog, pg_temp
+set jit = off
+as $$
+#variable_conflict use_column
+begin
+    return query
+    with recursive tables as (
+        select oid, relname, relowner, relforcerowsecurity from pg_class where relrowsecurity
+    ), callers as materialized (
+        select oid, proname::text as name, false as is_view, prosrc as body,
+            case when prosecdef then proowner end as definer,
+            concat(prosrc, ' ', array_remove(proconfig, 'row_security=off'))
+                ~* '[[:<:]](row_security|exception([[:space:]]+when|[[:space:]]*(--|/[*])))' as masks
+        from pg_proc
+        where oid >= 16384 and prolang not in (12, 13)  -- internal and C
+            and prorettype <> 'trigger'::regtype and pronamespace <> 'statewatch'::regnamespace
+            and not pg_is_other_temp_schema(pronamespace)
+            and oid not in (
+                select objid from pg_depend where classid = 'pg_proc'::regclass and deptype = 'e'
+            )
+        union all
+        select oid, relname, true, '', case when not coalesce((
+            select option_value::boolean from pg_options_to_table(reloptions)
+            where option_name = 'security_invoker'
+        ), false) then relowner end, false
+        from pg_class where oid >= 16384 and relkind = 'v' and relpersistence <> 't'
+    ), words (caller, word) as materialized (
+        select oid, regexp_split_to_table(lower(body), '[^[:alnum:]_$]+') from callers
+        union
+        select oid, lower(replace((regexp_matches(body, '"((?:[^"]|"")+)"', 'g'))[1], '""', '"'))
+        from callers
+    ), uses (caller, used) as materialized (
+        select caller, oid from words join tables on lower(relname::text) = word
+        union
+        select caller, oid from words join callers on lower(name) = word
+        union
+        -- Its statements may be put together from its arguments.
+        select c.oid, t.oid from callers c, tables t where masks and body ~* '[[:<:]]execute[[:>:]]'
+        union
+        select coalesce(ev_class, objid), refobjid
+        from pg_depend left join pg_rewrite w on classid = 'pg_rewrite'::regclass and w.oid = objid
+        where classid in ('pg_proc'::regclass, 'pg_rewrite'::regclass) and refobjid >= 16384
+    ), paths (start, secured, viewer, masks, has_function) as (
+        select oid, oid, null::oid, false, false from tables
+        union
+        select c.oid, p.secured, v.viewer, p.masks or c.masks, has_function or not c.is_view
+        from paths p
+        join uses on used = p.start
+        join callers c on c.oid = caller
+        join tables t on t.oid = p.secured,
+        -- A view reads its own tables as its owner, but calls functions as its user.
+        coalesce(p.viewer, case when not c.is_view or p.start = t.oid then definer end) v (viewer)
+        where v.viewer is null or statewatch.is_filtered(v.viewer, relowner, relforcerowsecurity)
+    )
+    select c.name, c.is_view, p.secured, p.viewer, p.masks
+    from paths p join callers c on c.oid = p.start
+    where has_function;
+end $$;
+
+-- Those of them that a rule cannot use, and why. A sidecar needs only the ones that mask, since the
+-- others fail by themselves.
+create function statewatch.blind_callers(only_masking boolean)
+returns table (name text, is_view boolean, obstacle text)
+language plpgsql stable
+set search_path = pg_catalog, pg_temp
+as $$
+declare
+    gated oid[] := array(select statewatch.asking_roles());
+    stops_functions boolean := statewatch.has_filtered_definer()
+        and not exists (select from pg_roles where oid = statewatch.reader() and rolbypassrls);
+begin
+    if not exists (select from pg_class where relrowsecurity) then
+        return;
+    end if;
+    return query
+    with found as materialized (
+        select c.*, format('row security hides rows of %s from %s', secured::regclass, c.name) as fact
+        from statewatch.secured_callers() c join pg_class t on t.oid = secured
+        where (masks or not only_masking) and exists (
+            select from unnest(gated) as caller
+            where statewatch.is_filtered(coalesce(viewer, caller), relowner, relforcerowsecurity)
+        )
+    ), access as materialized (
+        select secured, a.obstacle
+        from (select distinct secured from found where not masks) as tables,
+            statewatch.rules_access(secured) a
+    ), explained as (
+        select f.name, f.is_view, case
+            when masks then fact || ', which would not notice, since it catches errors or sets '
+                'row_security; write its query as a define'
+            when viewer is not null then format(
+                '%s, which reads it as %s; write its query as a define', fact, viewer::regrole)
+            when a.obstacle is not null then a.obstacle
+            when stops_functions then fact || '; write its query as a define'
+        end as why
+        from found f left join access a using (secured)
+    )
+    select e.name, e.is_view, min(why) from explained e where why is not null group by 1, 2;
+end $$;
+
+-- The ways in for a gated role. They share a name that is public already, since a sidecar of the
+-- first release does not start if the role may call a function of any other.
+create function statewatch.look_again(secret text, query text, params text[], path text)
+returns setof text
+language sql security definer
+begin atomic
+    select statewatch.read_unhidden(secret, query, params, path);
+end;
+
+create function statewatch.look_again(wanted regclass, out unhidden boolean, out obstacle text)
+language sql stable security definer
+begin atomic
+    select * from statewatch.rules_access(wanted);
+end;
+
+create function statewatch.look_again(only_masking boolean)
+returns table (name text, is_view boolean, obstacle text)
+language sql stable security definer
+begin atomic
+    select * from statewatch.blind_callers(only_masking);
+end;
 
 -- The roles that a gated role is or can become, as with `set role authenticated`.
 create function statewatch.guises(gated name) returns setof oid

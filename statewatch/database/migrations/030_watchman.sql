@@ -2,9 +2,12 @@
 -- Both routines run with their caller's rights, and talk through advisory locks, which need no
 -- disk. Under the key `watch`, 0 is the watchman, a positive number is a process that the sidecar
 -- answers for, and a negative one is its latest beat.
+--
+-- They overload names that are public already: a released sidecar refuses a role with any other.
 
--- Says whether the watchman is on duty.
-create function statewatch.pulse(watch integer, beat integer, processes integer[]) returns boolean
+-- The pulse. Says whether the watchman is on duty.
+create function statewatch.take_locks(watch integer, beat integer, processes integer[])
+returns boolean
 language plpgsql
 set search_path = pg_catalog, pg_temp
 as $$
@@ -15,9 +18,9 @@ begin
     return not pg_try_advisory_xact_lock(watch, 0);
 end $$;
 
--- Returns once it has ended the processes, or they are gone. A procedure that commits cannot set
--- its own search path, so the caller does.
-create procedure statewatch.keep_watch(
+-- The watchman. Returns once it has ended the processes, or they are gone. A procedure that commits
+-- cannot set its own search path, so the caller does.
+create procedure statewatch.end_turn(
     watch integer, processes integer[], patience interval, tick interval
 )
 language plpgsql
