@@ -16,6 +16,7 @@ from benchmarks.drill.load import Job, Span, Write
 Entry = dict[str, Any]
 
 _DOUBTS = ("answer to a commit was lost", "never answered")
+_SPOILT_TAKEOVER = "while it was taking the run over"
 
 
 class Witnesses:
@@ -142,6 +143,8 @@ def every_run_ended(seen: Witnesses) -> Iterator[str]:
 
 
 def verdicts_are_right(seen: Witnesses) -> Iterator[str]:
+    # Each lease that was lost can have been in the middle of taking over one run.
+    spoilt_takeovers = len(set(seen.runs.values()))
     for job, end in seen.ended_jobs():
         saved, ending, verdict = seen.saved_of(job), end["ending"], end["verdict"]
         errors = end["data"]["end"].get("errors", [])
@@ -160,6 +163,9 @@ def verdicts_are_right(seen: Witnesses) -> Iterator[str]:
         if any(write.told == "unknown" for write in job.writes):
             away |= any(doubt in error["message"] for error in errors for doubt in _DOUBTS)
         is_excused = verdict == "error" and away and not seen.is_orphan(end)
+        if verdict == "error" and any(_SPOILT_TAKEOVER in error["message"] for error in errors):
+            spoilt_takeovers -= 1
+            is_excused = spoilt_takeovers >= 0
         touched = [write for write in job.writes if write.payment["token"] not in seen.saved]
         if any(seen.may_be_lost(span) for span in [job.opening, *(w.span for w in touched)]):
             # It was judged just before the failover, or else it must say that something is gone.
