@@ -20,7 +20,7 @@ from statewatch.policy.sql import quoted, typed
 
 class PastStep(NamedTuple):
     what: Call | Decision  # a call that was let through, or a decision that kept changes
-    run: Run  # with the calls and decisions that it had then
+    run: Run  # with the calls, decisions and dialogue that it had then
     later: Sequence[Change]  # what it has changed since, in order
 
 
@@ -30,21 +30,24 @@ def steps_before(run: Run, stated: IntentList) -> Iterator[PastStep]:
     def step(what: Call | Decision, at: datetime, done: int, undone: int) -> PastStep:
         calls = [_as_of(call, at) for call in run.calls if call.started_at <= at]
         later = [change for decision in kept[undone:] for change in decision.changes]
-        return PastStep(what, replace(run, calls=calls, decisions=kept[:done]), later)
+        said = [each for each in run.messages if each.at <= at.timestamp() * 1e9]
+        then = replace(run, calls=calls, decisions=kept[:done], messages=said, ending=None)
+        return PastStep(what, then, later)
 
     refused = {made.call for made in run.decisions if made.subject == "call" and not made.kept}
     for call in run.calls:
         if call.seq <= stated.calls and call not in refused and call.decision != "blocked":
             done = sum(decision.at < call.started_at for decision in kept)
-            yield step(replace(call, is_error=False), call.started_at, done, done)
+            yield step(_as_of(call, call.started_at), call.started_at, done, done)
     for number, decision in enumerate(kept[: stated.kept]):
         if decision.changes:
             yield step(decision, decision.at, number, number + 1)
 
 
 def _as_of(call: Call, at: datetime) -> Call:
-    had_ended = call.ended_at is not None and call.ended_at < at
-    return call if had_ended or not call.is_error else replace(call, is_error=False)
+    if call.ended_at is not None and call.ended_at < at:
+        return call
+    return replace(call, ended_at=None, is_error=False, result=None, result_kept=False)
 
 
 class Rewound:

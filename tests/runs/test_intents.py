@@ -39,6 +39,11 @@ workflows: [qualified]
 require:
   - {name: known, table: refunds, check: exists (select from public.orders where note is null)}
 ---
+name: confirmed
+workflows: [confirmed]
+require:
+  - {name: asked, table: refunds, check: exists (select from run.messages where text = 'Yes')}
+---
 name: whole
 workflows: [whole]
 mode: enforce
@@ -238,6 +243,15 @@ def test_a_rule_whose_tables_cannot_be_put_back_is_no_pass(sidecar):
     assert sidecar.post(f"/v1/runs/{run}/check")["verdict"] == "pass"
     note(sidecar, run, 1, "later")
     assert sidecar.finish(run)["verdict"] == "error"
+
+
+@pytest.mark.parametrize(("first", "verdict"), [("Yes", "pass"), ("Hello", "fail")])
+def test_an_earlier_commit_is_judged_by_what_had_been_said(sidecar, first, verdict):
+    run = sidecar.open("chat")
+    sidecar.post(f"/v1/runs/{run}/messages", messages=[{"role": "user", "content": first}])
+    refund(sidecar, run, 1, 5)
+    later = [{"role": "user", "content": "Yes"}]
+    assert sidecar.finish(run, intents=[want("confirmed")], messages=later)["verdict"] == verdict
 
 
 def test_earlier_calls_are_judged_too(sidecar):
