@@ -40,11 +40,13 @@ class LiveCases:
         run = self._post("/v1/runs", workflow=self.suite.workflow_of(case), params=params)["id"]
         retried = set()
         for call in case.calls:
+            if call.intents is not None:
+                self.sidecar.http.patch(f"/v1/runs/{run}", json={"intents": as_json(call.intents)})
             self._call(run, call)
             while call.approved and (last := self._awaiting_approval(run)):
                 retried.add(last["id"])
                 self._call(run, call)
-        judged = self.sidecar.finish(run, reply=case.reply)
+        judged = self.sidecar.finish(run, reply=case.reply, intents=as_json(case.intents))
         decisions = [each["decision"] for each in judged["decisions"] if each["id"] not in retried]
         return decisions, judged["verdict"]
 
@@ -95,20 +97,23 @@ class LiveCases:
         return response.json()
 
 
-def both_ways(folder, make_app, serve):
-    [suite] = find_suites([folder])
-    tested = run_cases([folder], make_app(install=False).owner_url)["cases"]
+def both_ways(path, make_app, serve):
+    [suite] = find_suites([path])
+    tested = run_cases([path], make_app(install=False).owner_url)["cases"]
     app = make_app(suite.schema_sql())
-    live = LiveCases(suite, app, serve(app, *(policy.text for policy in suite.policies.policies)))
+    texts = [policy.text for policy in suite.policies.policies]
+    live = LiveCases(suite, app, serve(app, *texts, workflows=["chat"]))
     with live.owner:
         played = {case.name: live.play(case) for case in suite.spec.cases}
     assert {case["name"]: (case["decisions"], case["verdict"]) for case in tested} == played
     return played
 
 
-@pytest.mark.parametrize("pack", sorted(p.name for p in PACKS.iterdir() if p.is_dir()))
-def test_every_case_of_a_pack(pack, make_app, serve):
-    played = both_ways(PACKS / pack, make_app, serve)
+@pytest.mark.parametrize(
+    "cases", sorted(str(p.relative_to(PACKS)) for p in PACKS.glob("*/*_test.yaml"))
+)
+def test_every_case_of_a_pack(cases, make_app, serve):
+    played = both_ways(PACKS / cases, make_app, serve)
     assert len({str(result) for result in played.values()}) > 1
 
 
