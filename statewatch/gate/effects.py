@@ -28,6 +28,8 @@ _USER_SETTINGS = (
 )
 
 _ANY = "*"  # a setting whose name is computed
+_OFTEN_COMPUTED = frozenset({"role", "search_path"})
+_MOST_MENTIONED = 100
 _NAME = r"[a-z_][\w$]*(?:\.[a-z_][\w$]*)*"
 # One quote or two, since a statement may stand in a string that is executed.
 _SET = re.compile(
@@ -41,6 +43,7 @@ _ON_COMMIT = re.compile(
     r"[^;]*?\bon\s+commit\s+(drop|delete)",
     re.IGNORECASE,
 )
+_WORD = re.compile(_NAME)
 _COMMENT = re.compile(r"--[^\n]*")
 
 
@@ -66,18 +69,22 @@ class SessionEffects:
 
     @property
     def names(self) -> frozenset[str]:
-        return (self.read | self.lasting | self.brief) - {_ANY}
+        names = self.read | self.lasting | self.brief
+        return (names - {_ANY}) | _OFTEN_COMPUTED if _ANY in names else names
 
     def changeable(self, custom_names: Iterable[str]) -> set[str]:
         """The settings that code may change, given the names that the client has used."""
         names = set(self.lasting | self.brief)
         if _ANY in names:
-            names.update(self.read, custom_names)
+            names.update(self.names, custom_names)
         return names - {_ANY}
+
+    def sets(self, name: str) -> bool:
+        return name in self.lasting or name in self.brief
 
     def lasts(self, name: str) -> bool | None:
         """Whether a change of this setting outlasts its transaction. None if the code does both."""
-        if name not in self.lasting and name not in self.brief:
+        if not self.sets(name):
             name = _ANY
         if name in self.lasting and name in self.brief:
             return None
@@ -110,6 +117,18 @@ def effects_of(source: str) -> SessionEffects:
         locks_transaction="advisory_xact_lock" in lowered,
         locks_session="advisory_lock" in lowered,
     )
+
+
+def effects_of_query(text: str, arguments: str) -> SessionEffects:
+    """A name that it computes is taken to be one of those that stand in it or in its arguments."""
+    effects = effects_of(text)
+    words = _WORD.findall(f"{text} {arguments}".lower())
+    mentioned = {word for word in words if "." in word or word in _OFTEN_COMPUTED}
+
+    def spelled_out(names: frozenset[str]) -> frozenset[str]:
+        return names.union(sorted(mentioned)[:_MOST_MENTIONED]) if _ANY in names else names
+
+    return replace(effects, lasting=spelled_out(effects.lasting), brief=spelled_out(effects.brief))
 
 
 class Routines:

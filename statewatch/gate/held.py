@@ -13,7 +13,7 @@ from statewatch.gate.effects import SessionEffects, effects_of
 from statewatch.gate.judged import COUNT_LARGE_OBJECTS, CommitSteps, GatedTransaction
 from statewatch.gate.pending import Committer
 from statewatch.gate.services import Services
-from statewatch.gate.statements import ClientStatement
+from statewatch.gate.statements import ClientStatement, Nature
 from statewatch.gate.steps import Step
 from statewatch.gate.upstream import LoginFailed
 from statewatch.gate.visit import OWN_SETTINGS, READ_ONLY
@@ -26,6 +26,7 @@ _BEGIN = [
 ]
 _COMMIT = CommitSteps([READ_ONLY, Step("commit", clients=True)])
 _INSERTING_VERBS = (b"insert", b"merge", b"copy", b"with", b"call", b"do")
+_SOME_CLIENT = object()
 NO_COMMIT = CommitSteps((), real=False)
 
 
@@ -68,6 +69,10 @@ class HeldBackend:
             self.effects |= effects_of(statement.text.decode(errors="replace"))
         if traits.verb in _INSERTING_VERBS or "nextval" in traits.fingerprint.lower():
             self.last_to_insert = client
+        elif traits.kind is Nature.WRITE and not traits.recalls_sequence:
+            # A function or a trigger may insert, or may not.
+            is_alone = self.last_to_insert in (None, client)
+            self.last_to_insert = client if is_alone else _SOME_CLIENT
 
     @property
     def is_lost(self) -> bool:

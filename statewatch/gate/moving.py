@@ -1,6 +1,11 @@
-"""Moving a client's transaction to the run that its next statement belongs to."""
+"""Moving a client's transaction to the run that its next statement belongs to.
 
-from collections.abc import Sequence
+A handler asks `must_move`, awaits `move`, and then meets its message again. So `move` has to settle
+whatever made `must_move` say yes, in one of five ways: it acquits the transaction, anchors it,
+lets the statement read beside the run, relocates it, or refuses the statement.
+"""
+
+from collections.abc import Mapping, Sequence
 
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
@@ -9,10 +14,16 @@ from statewatch.gate.client import ClientEnd
 from statewatch.gate.effects import SessionEffects
 from statewatch.gate.held import NO_COMMIT, Guest, HeldBackend
 from statewatch.gate.judged import COUNT_LARGE_OBJECTS
-from statewatch.gate.obstacles import avoids_tables_of, is_only_session_lock, obstacle_to_visit
+from statewatch.gate.obstacles import (
+    STRANDED,
+    avoids_tables_of,
+    is_only_session_lock,
+    obstacle_to_visit,
+    session_lock_among,
+)
 from statewatch.gate.progress import Progress
 from statewatch.gate.services import Services
-from statewatch.gate.statements import ENDS, ClientStatement, Nature
+from statewatch.gate.statements import ENDS, QUERY_VERBS, ClientStatement, Nature
 from statewatch.gate.states import Block, Event
 from statewatch.gate.steps import Step
 from statewatch.gate.transactions import FAIL, Transactions, begin_like
@@ -43,7 +54,7 @@ class Mover:
             return False
         if progress.failed or statement.traits.kind in ENDS:
             return False
-        if tx.hold and self._obstacle(statement):
+        if self._obstacle(statement):
             return True
         if progress.anchored or statement == progress.read_beside:
             return False
@@ -77,7 +88,8 @@ class Mover:
         if not [statement for statement in statements if self.must_move(statement)]:
             return
         visiting = (statement for statement in statements if self._held_run(statement))
-        await self.move(next(visiting, statements[0]), alone=len(statements) == 1)
+        leading = session_lock_among(statements) or next(visiting, statements[0])
+        await self.move(leading, alone=len(statements) == 1)
         named = None
         for statement in statements:
             named = statement.traits.isolation or named
@@ -91,10 +103,20 @@ class Mover:
         """`isolation` is what a statement that is sent along with it will ask for."""
         tx = self._tx
         if tx.hold is None:
-            return None
+            return STRANDED if self._is_stranded(statement) else None
         others_inserted = tx.hold.last_to_insert not in (None, self._client)
         isolation = isolation or tx.progress.isolation or tx.visit_steps.default_isolation
         return obstacle_to_visit(statement.traits, isolation, others_inserted=others_inserted)
+
+    def _is_stranded(self, statement: ClientStatement) -> bool:
+        """Whether it is a held run's query, in a transaction that cannot see the run's writes."""
+        progress = self._tx.progress
+        if not progress.anchored or statement.traits.verb not in QUERY_VERBS:
+            return False
+        live = self._held_run(statement)
+        if live is None or progress.claim.live not in (None, live):
+            return False
+        return isinstance(live.hold, HeldBackend) and live.hold.has_writes
 
     async def _refuse_obstacle(
         self, statement: ClientStatement, isolation: str | None = None
@@ -167,20 +189,21 @@ class Mover:
         if not tx.backend.is_ready:
             await tx.backend.run(())
         was_open, progress = tx.block.now is Block.OPEN, tx.progress
-        effects = SessionEffects()
-        if tx.block.now is Block.IDLE:
+        was_in_block, effects = tx.block.now is not Block.IDLE, SessionEffects()
+        if not was_in_block:
             progress.history.clear()  # its settings have just been committed
         else:
+            left: Mapping[str, str] = {}
             if progress.must_judge and not progress.failed:  # it may have called a function
                 effects = tx.hold.effects if tx.hold else await self._function_effects()
-            left = await tx.visit_steps.settings_of(tx.backend, effects)
+                left = await tx.visit_steps.settings_of(tx.backend, effects | progress.effects)
             await tx.rollback()
             await tx.visit_steps.carry(left, progress, effects, at_commit=False)
         tx.progress = progress
         read_only = statement.traits.read_only if statement and not was_open else progress.read_only
 
         failure = None
-        if statement and (live := self._held_run(statement, in_block=was_open)):
+        if statement and (live := self._held_run(statement, in_block=was_in_block)):
             try:
                 await self._visit(live, read_only)
             except QueryFailed as error:
@@ -229,7 +252,9 @@ class Mover:
 def _anchoring_locks(progress: Progress, effects: SessionEffects, in_visit: bool) -> Step:
     """Finds a row if the transaction has written, or a function may have locked something."""
     if not in_visit:
-        advisory = " or locktype = 'advisory'" if effects.locks_transaction else ""
+        # PostgreSQL does not show whether an advisory lock is the transaction's or the session's.
+        may_have_locked = effects.locks_transaction and progress.may_have_run_code
+        advisory = " or locktype = 'advisory'" if may_have_locked else ""
         return Step(f"{_OWN_LOCKS} ({_WRITE_LOCK}{advisory}) limit 1")
     # The run's earlier visits have left their locks, and taking one of them again leaves no trace.
     signs = ["locktype = 'transactionid'"]

@@ -1,6 +1,7 @@
 """Statements that would mean something else in a held run, whose clients share one session."""
 
 import re
+from collections.abc import Sequence
 
 from statewatch.core.errors import QueryFailed
 from statewatch.gate import wire
@@ -11,6 +12,11 @@ from statewatch.gate.steps import RawStep, Step
 _STRICT_LEVELS = ("serializable", "repeatable read")
 _CALL = re.compile(r"(\w+)\"? ?\(")
 _LOCK_CALL = re.compile(r"pg_(try_)?advisory_\w+|hashtext\w*|cast|md5|abs|substr|substring")
+_SESSION_VERBS = (b"set", b"reset", b"listen", b"unlisten", b"close", b"discard", b"show")
+STRANDED = (
+    "this transaction wrote or locked something before its run, which is held in one transaction, "
+    "was known, so it cannot see what the run has written. Roll it back and begin again."
+)
 
 _SAVE = Step("savepoint statewatch_reads")
 _RESTORE = [Step("rollback to statewatch_reads"), Step("release statewatch_reads")]
@@ -33,6 +39,17 @@ def is_only_session_lock(traits: Traits) -> bool:
     text = traits.fingerprint.lower()
     reads = re.search(r"\b(?:from|table|into)\b", text)
     return not reads and all(_LOCK_CALL.fullmatch(name) for name in _CALL.findall(text))
+
+
+def session_lock_among(statements: Sequence[ClientStatement]) -> ClientStatement | None:
+    """The one that leads them to their client's own session, if none of them needs a table.
+
+    Pools reset a connection with such a string.
+    """
+    locks = [each for each in statements if is_only_session_lock(each.traits)]
+    if all(each in locks or each.traits.verb in _SESSION_VERBS for each in statements):
+        return next(iter(locks), None)
+    return None
 
 
 def obstacle_to_visit(traits: Traits, isolation: str, *, others_inserted: bool) -> str | None:

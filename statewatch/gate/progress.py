@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 
 from statewatch.gate import wire
+from statewatch.gate.effects import SessionEffects, effects_of_query
+from statewatch.gate.obstacles import is_only_session_lock
 from statewatch.gate.statements import ClientStatement, Nature
 from statewatch.gate.states import Event, Machine, Writing, new_writing
 from statewatch.gate.steps import RawStep
 from statewatch.runs.attribution import Claim
 
 _MOST_FINGERPRINTS, _MOST_HISTORY = 100, 1000
+_NO_EFFECTS = SessionEffects()
 
 
 @dataclass(slots=True)
@@ -21,6 +24,10 @@ class Progress:
     failed: bool = False
     # A statement of it has said FOR UPDATE or FOR SHARE.
     locks_rows: bool = False
+    # A statement of it may have run the application's code, which can take locks unseen.
+    may_have_run_code: bool = False
+    # What is set by those of its statements that cannot be repeated, as they may write.
+    effects: SessionEffects = _NO_EFFECTS
     # The statement that began it, and its modes if it has named them.
     begin: ClientStatement | None = None
     read_only: bool | None = None
@@ -60,6 +67,7 @@ class Progress:
     def note_write(self, statement: ClientStatement) -> None:
         self.writing.on(Event.MAY_WRITE)
         self.locks_rows |= statement.traits.locks_rows
+        self.may_have_run_code |= not is_only_session_lock(statement.traits)
         if len(self.fingerprints) < _MOST_FINGERPRINTS:
             self.fingerprints[statement.traits.fingerprint] = None
 
@@ -67,12 +75,13 @@ class Progress:
         """The server says that it has written nothing, so it is nobody's yet."""
         self.writing.on(Event.WROTE_NOTHING)
         self.claim.live, self.claim.rivals = None, ()
+        self.may_have_run_code = False
         self.fingerprints.clear()
 
     def note(
         self, statement: ClientStatement, replay: tuple[bytes, bytes] | None
     ) -> RawStep | None:
-        """Returns the step that repeats a setting."""
+        """Returns the statement with its arguments, if they may name a setting."""
         traits = statement.traits
         if traits.anchors or len(self.history) >= _MOST_HISTORY:
             self.anchored = True
@@ -84,9 +93,13 @@ class Progress:
         if traits.kind is Nature.SAVEPOINT:
             self.has_savepoints = True
             self.failed &= traits.verb != b"rollback"
-        elif traits.kind is not Nature.SETTING:
+        elif traits.kind is not Nature.SETTING and not traits.calls_set_config:
             return None
         step = RawStep(*replay) if replay else RawStep(wire.definition(statement.text))
+        if traits.kind not in (Nature.SAVEPOINT, Nature.SETTING):
+            text, arguments = statement.text, step.arguments
+            self.effects |= effects_of_query(text.decode("latin-1"), arguments.decode("latin-1"))
+            return step
         if len(self.history) < _MOST_HISTORY:
             self.history.append(step)
         self.has_settings |= traits.kind is Nature.SETTING

@@ -77,7 +77,8 @@ class Pump:
             self.client.hang_up(
                 sqlstates.ADMIN_SHUTDOWN, "the transaction of this connection's run was rolled back"
             )
-        self.flow.on(Event.SERVER_LOST)
+        if backend is self.tx.backend:  # else the run's backend may still owe an answer
+            self.flow.on(Event.SERVER_LOST)
 
     def make_way(self, *, insist: bool) -> None:
         if self.flow.now is not Flow.READING:

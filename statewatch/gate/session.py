@@ -82,6 +82,7 @@ class Session(Pump):
         runs_now = self._next_is(wire.BIND) or not self.client.own.steps.trusted
         if runs_now and self.mover.must_move(statement):
             return self._again_after(self.mover.move(statement), message)
+        tx.note_attempt(statement.traits)  # a schema's grants refuse it here already
         if name.startswith(PREFIX):
             self.client.own.steps.trusted = False
         if statement.is_rewritten and len(statements) == 1:
@@ -98,12 +99,14 @@ class Session(Pump):
         statement = prepared.statement
         if statement.run and statement.run[0] == "$":
             statement = bound_run(statement, _arguments(message))
+        if portal := message[5:split][:_NAME_BYTES]:  # it would anchor the transaction outside
+            tx.progress.read_beside = None
         if self.mover.must_move(statement):
-            return self._again_after(self.mover.move(statement), message)
+            return self._again_after(self.mover.move(statement, alone=not portal), message)
         traits, backend = statement.traits, tx.backend
         if tx.block.now is Block.IDLE and tx.writes(traits) and not traits.needs_block:
             tx.wrap()
-        if portal := message[5:split][:_NAME_BYTES]:
+        if portal:
             tx.progress.anchored = True
         if prepared is _UNKNOWN:  # perhaps one of the gate's own, which Bind would plan anew
             self.client.own.steps.trusted = False
@@ -142,7 +145,7 @@ class Session(Pump):
                 return self._recovering(self._control(statement), in_batch=True)
             if kind is Nature.BEGIN:
                 tx.block.on(Event.CLIENT_BEGAN)
-        if kind is Nature.SETTING:
+        if kind is Nature.SETTING or traits.calls_set_config:
             tx.note(statement, (prepared.definition, _arguments(bind)))
         else:
             tx.note(statement)

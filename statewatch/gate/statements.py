@@ -46,6 +46,7 @@ class Traits:
     locks_rows: bool = False  # FOR UPDATE or FOR SHARE
     locks_session: bool = False  # it takes or frees an advisory lock that outlasts transactions
     recalls_sequence: bool = False  # currval or lastval
+    calls_set_config: bool = False
     anchors: bool = False  # it leaves a lock, a cursor or a notification in its transaction
     needs_block: bool = False  # outside a transaction block it has to fail
     # It can leave code or prepared statements in the session that later statements then reach.
@@ -55,6 +56,8 @@ class Traits:
     @cached_property
     def is_ordinary(self) -> bool:
         """A query or a change of rows, and no more."""
+        if self.calls_set_config:
+            return False
         return self.kind in (Nature.READ, Nature.WRITE) and self.verb in _ORDINARY_VERBS
 
 
@@ -99,6 +102,7 @@ _ISOLATION = re.compile(
 _ROW_LOCK = re.compile(rb"\bfor (?:no key |key )?(?:update|share)\b")
 _SESSION_LOCK = re.compile(rb"\bpg_(?:try_)?advisory_(?:un)?lock")
 _SEQUENCE_RECALL = re.compile(rb'\b(?:currval|lastval)"? ?\(')
+_FROM_TABLE = re.compile(rb'\bfrom ?(?!pg_)[\w$".\x80-\xff]++(?! ?\()')
 _CALL = re.compile(rb'(?<![\w$\x80-\xff])(\. ?)?([\w$\x80-\xff]++) ?\(|(") ?\(|\. ?(\w++) ?\(')
 _PREPARED_NAME = re.compile(
     rb'(?:prepare|execute|deallocate(?: prepare)?) ?(?:"((?:[^"]|"")+)"|([\w$\x80-\xff]+))', re.I
@@ -141,7 +145,8 @@ def _analyse(sql: bytes, standard_strings: bool, encoding: str) -> tuple[ClientS
     for lexed in lexer.split(sql, standard_strings=standard_strings, encoding=encoding):
         text, skeleton = sql[lexed.start : lexed.end], lexed.skeleton
         traits = _traits_cached(skeleton) if len(skeleton) <= _CACHED_BYTES else _traits(skeleton)
-        run = _RUN_TAG.search(text) if traits.kind is Nature.SETTING else None
+        may_name_run = traits.kind is Nature.SETTING or traits.calls_set_config
+        run = _RUN_TAG.search(text) if may_name_run else None
         trace = _TRACE_TAG.search(lexed.comments) if lexed.comments else None
         statement = ClientStatement(
             traits, text, run and run[1].decode(), trace and trace[1].decode()
@@ -178,6 +183,7 @@ def _traits(skeleton: bytes) -> Traits:
         locks_rows=bool(_ROW_LOCK.search(lowered)),
         locks_session=verb in QUERY_VERBS and bool(_SESSION_LOCK.search(lowered)),
         recalls_sequence=verb in _ORDINARY_VERBS and bool(_SEQUENCE_RECALL.search(lowered)),
+        calls_set_config=verb in _ORDINARY_VERBS and b"set_config" in lowered,
         anchors=kind is Nature.INERT or verb == b"declare" or bool(_ANCHORING.search(lowered)),
         needs_block=verb == b"declare" and b" with hold " not in lowered,
         taints=verb in (b"create", b"alter", b"do", b"call", b"prepare", b"execute", b"explain")
@@ -192,7 +198,10 @@ def _kind_of_query(lowered: bytes) -> Nature:
     calls = _CALL.findall(lowered.replace(b"pg_catalog.", b""))
     if not all(name in _HARMLESS and not qualified for qualified, name, _, _ in calls):
         return Nature.WRITE
-    return Nature.SETTING if any(call[1] == b"set_config" for call in calls) else Nature.READ
+    if not any(call[1] == b"set_config" for call in calls):
+        return Nature.READ
+    # Repeated on another backend, it might not find the same rows.
+    return Nature.WRITE if _FROM_TABLE.search(lowered) else Nature.SETTING
 
 
 def _prepared_name(skeleton: bytes) -> bytes | None:

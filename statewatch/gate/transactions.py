@@ -51,7 +51,7 @@ class Transactions:
         self._flush_first = False  # its transactions tend to have deferred triggers
         self.visit_steps = VisitSteps(client.own, settings)
         # The writing statements since the last ReadyForQuery, should the grants refuse one.
-        self._attempted: list[str] = []
+        self._attempted: dict[str, None] = {}
         self.block = new_block()
         self.progress = Progress(self._new_claim())
         # Where its statements go: to its own backend, or to that of the run which it is visiting.
@@ -84,14 +84,17 @@ class Transactions:
         if self.writes(traits):
             self._attribution.pin(progress.claim, self.visited)
             progress.note_write(statement)
-        if traits.kind in (Nature.WRITE, Nature.OUTSIDE) and len(self._attempted) < _MOST_ATTEMPTS:
-            self._attempted.append(traits.fingerprint)
+        self.note_attempt(traits)
         if self.hold:
             self.hold.note(self._client, statement)
         if traits.is_ordinary and not traits.anchors:
             return
         if setting := progress.note(statement, replay):
             self.visit_steps.note(setting)
+
+    def note_attempt(self, traits: Traits) -> None:
+        if traits.kind in (Nature.WRITE, Nature.OUTSIDE) and len(self._attempted) < _MOST_ATTEMPTS:
+            self._attempted[traits.fingerprint] = None
 
     def wrap(self) -> None:
         self.backend.precede(_BEGIN)
@@ -118,8 +121,8 @@ class Transactions:
             live.saw_error(sqlstate)
         if sqlstate == sqlstates.INSUFFICIENT_PRIVILEGE and self._attempted:
             claim = replace(self.progress.claim, live=live)
-            self._services.soon(self._services.runs.note_denial(claim, self._attempted))
-            self._attempted = []
+            self._services.soon(self._services.runs.note_denial(claim, list(self._attempted)))
+            self._attempted.clear()
 
     async def recover(self) -> None:
         """After an error that the client has been told of."""

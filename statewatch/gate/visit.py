@@ -19,7 +19,14 @@ from statewatch.gate.steps import BYTEA, RawStep, Rows, Step, cells
 # The application's own settings, such as app.tenant, are not in pg_settings.
 _CUSTOM_NAME = re.compile(rb"[A-Za-z_]\w{0,62}\.[A-Za-z_][\w.]{0,62}")
 _MOST_CUSTOM_NAMES = 200
-_READ = """
+# The names in $1, but for the settings of extensions that code may read and no session can change.
+_SETTABLE = """
+pg_catalog.string_to_table(pg_catalog.convert_from($1, 'UTF8'), ',') as name
+where pg_catalog.lower(name) not in (
+    select pg_catalog.lower(name) from pg_catalog.pg_settings where context <> 'user'
+)
+"""
+_READ = f"""
 select pg_catalog.convert_to(pg_catalog.json_object_agg(name, setting)::pg_catalog.text, 'UTF8'),
     pg_catalog.current_setting('default_transaction_read_only'),
     pg_catalog.current_setting('default_transaction_isolation')
@@ -28,15 +35,14 @@ from (
     where source in ('session', 'client') and context = 'user'
         and name !~ '^transaction_|^idle_in_transaction'
     union all
-    select name, pg_catalog.current_setting(name, true)
-    from pg_catalog.string_to_table(pg_catalog.convert_from($1, 'UTF8'), ',') as name
+    select name, pg_catalog.current_setting(name, true) from {_SETTABLE}
 ) as settings where setting is not null
 """
-_READ_NAMED = """
+_READ_NAMED = f"""
 select pg_catalog.convert_to(pg_catalog.json_object_agg(
     name, coalesce(pg_catalog.current_setting(name, true), '')
 )::pg_catalog.text, 'UTF8')
-from pg_catalog.string_to_table(pg_catalog.convert_from($1, 'UTF8'), ',') as name
+from {_SETTABLE}
 """
 _COUNT_ADVISORY_LOCKS = Step(
     "select pg_catalog.count(*) from pg_catalog.pg_locks "
@@ -86,7 +92,7 @@ class VisitSteps:
 
     async def begin(self, read_only: bool | None, effects: SessionEffects) -> list[Step]:
         """The own backend must be idle. What the last visit set, even with SET LOCAL, is reset."""
-        await self._read_own_settings(effects)
+        await self._read_own_settings(effects.names)
         # A client that knew the name could keep a savepoint of its own, and undo a kept visit.
         savepoint = f"statewatch_{secrets.token_hex(8)}"
         self._release = Step(f"release {savepoint}")
@@ -101,7 +107,8 @@ class VisitSteps:
         """How the visit commits, undoing what a real commit would. Raises Unsupported."""
         steps = [_END_VISIT]
         if progress.must_judge:  # it may have run a function
-            await self.carry(await self.settings_of(held, effects), progress, effects)
+            left = await self.settings_of(held, effects | progress.effects)
+            await self.carry(left, progress, effects)
             if effects.locks_session:
                 await _refuse_session_locks(held)
             if effects.dropped or effects.emptied:
@@ -130,13 +137,14 @@ class VisitSteps:
         """
         if not settings:
             return
-        await self._read_own_settings(effects)
+        await self._read_own_settings(effects.names.union(filter(settings.get, settings)))
         before = orjson.loads(self._settings)
         own_words = b" ".join(_text_of(step) for step in progress.history if not step.carried)
         for name, value in settings.items():
             if value == before.get(name, "") or name.encode() in own_words.lower():
                 continue
-            lasts = effects.lasts(name)
+            code = progress.effects if progress.effects.sets(name) else effects | progress.effects
+            lasts = code.lasts(name)
             if lasts is None and at_commit:
                 raise Unsupported(
                     f"a function has set {name}, and a held run cannot tell whether that is to "
@@ -152,9 +160,9 @@ class VisitSteps:
             return
         await self._own.run([Step("rollback")])
 
-    async def _read_own_settings(self, effects: SessionEffects) -> None:
+    async def _read_own_settings(self, custom_names: Iterable[str]) -> None:
         known = len(self._custom)
-        self._custom.update(name.encode() for name in effects.names)
+        self._custom.update(name.encode() for name in custom_names)
         if self._read_at == self._own.flushes and known == len(self._custom):
             return
         names = b",".join([*self._custom, b"role"])

@@ -1,8 +1,11 @@
 """A tool that is right on a direct connection stays right in a held run, or gets a clear error."""
 
+import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import asyncpg
+import psycopg
 import pytest
 from psycopg import IsolationLevel, errors
 
@@ -24,6 +27,11 @@ create function set_mood(briefly boolean) returns text return set_config('app.mo
 create function locked_balance(account int) returns numeric language sql
     as 'select balance from accounts where id = account for update';
 create function claim(job int) returns boolean return pg_try_advisory_lock(job);
+create function queue_for(job int) returns void language sql as 'select pg_advisory_xact_lock(job)';
+create function file_one() returns void language sql
+    as $$ insert into documents (tenant) values ('a') $$;
+create function conflicts() returns text language plpgsql
+    as $$ begin return current_setting('plpgsql.variable_conflict'); end $$;
 create function tally() returns bigint language plpgsql as $$ begin
     create temp table if not exists marks (n int) on commit drop;
     insert into marks values (1);
@@ -142,6 +150,105 @@ def test_an_advisory_lock_excludes_the_runs_other_clients(shop, run, autocommit)
     assert commits(shop, run)
 
 
+def test_a_sessions_advisory_lock_does_not_keep_its_transaction_out_of_the_run(shop, run):
+    with shop.connect(run) as connection:
+        connection.execute("select set_balance(1, 1)")
+        with connection.transaction():
+            connection.execute("select pg_advisory_lock(7)")
+            assert balance(connection) == 1
+            connection.execute("select set_balance(1, 2)")
+    assert commits(shop, run) and shop.balance() == 2
+
+
+def test_asyncpgs_pool_resets_its_connections(shop, run):
+    async def withdraw(pool):
+        async with pool.acquire() as connection, connection.transaction():
+            await connection.execute("select pg_advisory_xact_lock(1)")
+            await connection.execute("update accounts set balance = balance - 1 where id = $1", 1)
+
+    async def work():
+        settings = {"server_settings": {"statewatch.run": run}, "min_size": 2, "max_size": 2}
+        async with asyncpg.create_pool(shop.sidecar.gate_url, **settings) as pool:
+            await asyncio.gather(*[withdraw(pool) for _ in range(4)])
+            await pool.execute("select pg_advisory_lock(7)")
+            assert shop.app.sql("select pg_try_advisory_lock(7)") == [(True,)]
+
+    asyncio.run(work())
+    assert commits(shop, run) and shop.balance() == 96
+
+
+def test_a_transaction_that_cannot_join_the_run_reads_no_old_rows(shop, run):
+    with shop.connect(run) as earlier, shop.connect(autocommit=False) as pooled:
+        earlier.execute("select set_balance(1, 1)")
+        pooled.execute("select pg_advisory_xact_lock(3)")
+        with refused("cannot see what the run has written"):
+            call(shop.sidecar, run, lambda: balance(pooled))
+        pooled.rollback()
+        assert call(shop.sidecar, run, lambda: balance(pooled)) == 1
+
+
+def test_a_cursor_is_not_opened_beside_the_run(shop, run):
+    async def work(writer):
+        settings = {"statewatch.run": run}
+        reader = await asyncpg.connect(shop.sidecar.gate_url, server_settings=settings)
+        asyncio.get_running_loop().call_later(0.2, writer.commit)
+        async with reader.transaction():
+            assert len([row async for row in reader.cursor("table frozen")]) == 1
+            await reader.execute("select set_balance(2, 2)")
+        await reader.close()
+
+    with shop.connect(run, autocommit=False) as writer:
+        writer.execute("select set_balance(1, 1)")
+        asyncio.run(work(writer))
+    assert commits(shop, run) and (shop.balance(1), shop.balance(2)) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("setting", "arguments"),
+    [
+        ("select set_config('app.tenant', format('%s', 'a'), LOCAL)", None),
+        ("select set_config('app.tenant', note, LOCAL) from accounts where id = 1", None),
+        ("select set_config(key, value, LOCAL) from json_each_text(%s)", ['{"app.tenant": "a"}']),
+    ],
+)
+def test_what_a_query_sets_lasts_as_long_as_it_would(shop, run, setting, arguments):
+    with shop.connect(run) as first, shop.connect(run) as second:
+        first.execute("update accounts set note = 'a'")
+        with first.transaction():
+            first.execute(setting.replace("LOCAL", "true"), arguments)
+            second.execute("select set_balance(2, 2)")  # the first gives way, and comes back
+            assert one(first, "select count(*) from documents") > 0
+        assert one(first, "select count(*) from documents") == 0
+        first.execute(setting.replace("LOCAL", "false"), arguments)
+        assert one(first, "select count(*) from documents") > 0
+
+
+def test_a_function_may_read_a_setting_that_no_session_can_change(shop, run):
+    with shop.connect() as connection:
+        assert one(connection, "select conflicts()") == "error"
+        call(shop.sidecar, run, lambda: connection.execute("select set_balance(1, 1)"))
+    assert commits(shop, run) and shop.balance() == 1
+
+
+def test_the_run_outlives_a_client_whose_own_connection_times_out(shop, run):
+    with shop.connect(run) as other:
+        other.execute("select set_balance(1, 1)")
+        with pytest.raises(psycopg.OperationalError), shop.connect(run) as connection:
+            connection.execute("set idle_session_timeout = 200")
+            connection.execute("begin")
+            connection.execute("select pg_sleep(0.5)")
+        assert balance(other) == 1
+    assert commits(shop, run)
+
+
+def test_a_pipeline_that_ends_in_vacuum_is_answered(shop, run):
+    in_a_block = pytest.raises(errors.ActiveSqlTransaction)
+    with shop.connect(run) as connection, in_a_block, connection.pipeline():
+        for statement in ("set work_mem = '5MB'", "select pg_advisory_lock(1)", "vacuum frozen"):
+            connection.execute(statement)
+    assert commits(shop, run)
+
+
 def test_an_advisory_lock_that_cannot_exclude_is_refused(shop, run):
     with shop.connect(run) as connection, shop.connect() as outsider:
         with refused("a function has taken an advisory lock"):
@@ -188,15 +295,19 @@ def test_temporary_tables_end_with_their_transaction(shop, run):
     assert commits(shop, run)
 
 
-def test_lastval_is_never_another_clients(shop, run):
+@pytest.mark.parametrize(
+    "theirs", ["insert into documents values (default, 'a')", "select file_one()"]
+)
+def test_lastval_is_never_another_clients(shop, run, theirs):
     insert = "select log_in('a'); insert into documents (tenant) values ('a')"
     with shop.connect(run) as first, shop.connect(run) as second:
         first.execute(insert)
         mine = one(first, "select lastval()")
-        second.execute(insert)
+        second.execute(f"select log_in('a'); {theirs}")
         with refused("Use RETURNING"):
             first.execute("select lastval()")
-        assert one(second, "select lastval()") == mine + 1
+        second.execute(insert)
+        assert one(second, "select lastval()") == mine + 2
     shop.sidecar.finish(run, "error")
 
 
