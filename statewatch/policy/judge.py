@@ -144,6 +144,14 @@ class Judge:
         guards.conclude(changes)
         return inquiry.close()
 
+    def may_go_stale_by(self, tables: Collection[Table]) -> bool:
+        """Whether a change to these tables may alter what `again` says."""
+        rules = (rule for book in self.policies.rulebooks for rule in book.rules)
+        return any(
+            rule.can_go_stale and self.may_read(rule.policy.name, rule.name, tables)
+            for rule in rules
+        )
+
     def may_read(self, policy: str, rule: str, tables: Collection[Table]) -> bool:
         """Whether a rule's SQL may read one of these tables. A view or a function may read any."""
         known = {table.relation for table in self._catalog().tables.values()}

@@ -43,7 +43,7 @@ class Commits:
     ) -> Refusal | None:
         async with live.deciding(pending.captured.changes):
             question = self._question(live, "commit", calls, pending.captured, vetoed=vetoed)
-            rechecked = await live.premises.recheck(pending.reader) if live.premises else {}
+            rechecked = await live.premises.recheck_after(question.captured.changes, pending.reader)
             fate = Fate.LOOK_AGAIN
             while fate is Fate.LOOK_AGAIN:
                 judgement = await pending.judged(partial(_judge, question), live.run.policy_digest)

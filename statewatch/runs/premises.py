@@ -28,8 +28,10 @@ class _Premise:
     call: Call | None
     # They find no row while nothing is amiss, which spares asking the judge.
     queries: Sequence[Query]
-    # Objections that are nobody else's doing: known at the commit, or caused by the run since.
-    excused: set[Hashable]
+    # The objections that were known at the commit.
+    known: set[Hashable]
+    # Those that the run itself has caused since, for as long as they stand.
+    caused: set[Hashable] = field(default_factory=set)
     # The objections that stood when the run's current transaction began.
     standing: set[Hashable] = field(default_factory=set)
 
@@ -61,25 +63,37 @@ class Premises:
             for premise in await self._suspects(reader)
         }
 
+    async def recheck_after(self, changes: Sequence[Change], reader: Reader) -> Rechecked | None:
+        """Inside a transaction that is about to be kept. None if it cannot have touched them."""
+        written = {change.table for change in changes}
+        if self._premises and self._premises[-1].judge.may_go_stale_by(written):
+            return await self.recheck(reader)
+        return None
+
     def transaction_began(self, rechecked: Rechecked) -> None:
         for premise in self._premises:
             premise.standing = set(_objections(rechecked.get(premise, Judgement())))
+            premise.caused &= premise.standing
 
-    def transaction_kept(self, rechecked: Rechecked, changes: Sequence[Change]) -> None:
-        """`rechecked` is from inside that transaction, at its commit."""
+    def transaction_kept(self, rechecked: Rechecked | None, changes: Sequence[Change]) -> None:
+        """`rechecked` is what `recheck_after` gave."""
+        if rechecked is None:
+            return
         written = {change.table for change in changes}
-        for premise, judgement in rechecked.items():
-            for name, objection in _objections(judgement).items():
+        for premise in self._premises:
+            objections = _objections(rechecked.get(premise, Judgement()))
+            premise.caused &= objections.keys()
+            for name, objection in objections.items():
                 is_new = name not in premise.standing
                 if is_new and premise.judge.may_read(objection.policy, objection.rule, written):
-                    premise.excused.add(name)
+                    premise.caused.add(name)
 
     async def broken(self, reader: Reader) -> Judgement:
         """What others have made untrue."""
         broken = Judgement()
         for premise, judgement in (await self.recheck(reader)).items():
             broken.errors += judgement.errors
-            for objection in _unexcused(judgement, premise.excused):
+            for objection in _unexcused(judgement, premise.known | premise.caused):
                 if isinstance(objection, Finding):
                     broken.findings.append(objection)
                 else:

@@ -8,6 +8,7 @@ SCHEMA = """
 create table shipments (id int primary key, stuck boolean default false);
 create table tickets (id int primary key, status text);
 create table refunds (id serial primary key, ticket int, amount int);
+create table disputes (id serial primary key, ticket int);
 create function is_stuck(int) returns boolean return (select stuck from shipments where id = $1);
 """
 POLICY = """
@@ -20,6 +21,10 @@ require:
     where: new.status = 'solved'
     check: not exists (select from shipments s where s.id = new.id and s.stuck)
   - {name: by-function, table: tickets, where: "new.status = 'closed'", check: not is_stuck(new.id)}
+  - name: calm
+    table: tickets
+    where: new.status = 'paid'
+    check: not exists (select from disputes d where d.ticket = new.id)
   - name: capped
     table: refunds
     lock: new.ticket
@@ -29,6 +34,7 @@ approve:
 """
 SOLVE = "update tickets set status = 'solved' where id = 1"
 STICK = "update shipments set stuck = true where id = 1"
+DISPUTE = "insert into disputes (ticket) values (1)"
 REFUND = "insert into refunds (ticket, amount) values (%d, 60)"
 
 
@@ -40,7 +46,7 @@ def module_desk(make_module_app, serve_module):
 @pytest.fixture
 def desk(module_desk):
     module_desk.app.sql(
-        "truncate shipments, tickets, refunds; "
+        "truncate shipments, tickets, refunds, disputes; "
         "insert into shipments values (1), (2); insert into tickets values (1), (2)"
     )
     return module_desk
@@ -66,6 +72,7 @@ def play(desk, steps):
         ([SOLVE, (STICK,)], "unstuck"),
         ([SOLVE.replace("solved", "closed"), (STICK,)], "by-function"),
         ([SOLVE, (STICK,), "update shipments set stuck = true where id = 2"], "unstuck"),
+        ([SOLVE.replace("solved", "paid"), DISPUTE, "delete from disputes", (DISPUTE,)], "calm"),
         ([REFUND % 1, (REFUND % 1,)], "capped"),
         ([REFUND % 1, (REFUND % 1,), REFUND % 2], "capped"),
     ],
