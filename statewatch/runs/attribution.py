@@ -72,13 +72,26 @@ class Attribution:
         if claim.run_id or self.tags_count:
             return
         if is_first:
-            others = list(self._stragglers.values())
+            others = [] if self._shows_its_turn(claim) else list(self._stragglers.values())
         else:
             # A pool may have handed its connection to another run's call without ending it.
             left_open = claim.live not in self._stragglers.values()
             others = [self._turns.current] if left_open and self._turns.current else []
         if rivals := [live for live in others if live is not claim.live]:
             claim.rivals = list(dict.fromkeys([*claim.rivals, *rivals]))
+
+    def _shows_its_turn(self, claim: Claim) -> bool:
+        """Whether it is tagged with the trace of a call that has the turn, and of no straggler.
+
+        A tag only ever confirms the turn, so SQL gains nothing by forging one.
+        """
+        live = self._turns.current
+        if live is None or claim.trace_id is None or self._is_straggling(claim.trace_id):
+            return False
+        return any(call.trace_id == claim.trace_id for call in live.in_flight)
+
+    def _is_straggling(self, trace_id: str) -> bool:
+        return any(call.trace_id == trace_id for call in self._stragglers)
 
     def run_id_of_trace(self, trace_id: str | None) -> str | None:
         return self._past_traces.get(trace_id or "")
@@ -99,6 +112,9 @@ class Attribution:
             if not await self._turns.take(live, call, seconds):
                 waited = f"more than {seconds:g} s (limits.turn_seconds)"
                 return Refusal(f"Other runs kept it waiting for {waited}.", "transient")
+            has_rivals = any(other is not live for other in self._stragglers.values())
+            if has_rivals and (call.trace_id is None or self._is_straggling(call.trace_id)):
+                _begin_trace(call)  # by which a server that tags its SQL lifts the doubt
         else:
             self._by_trace[self._own_trace(live, call)] = live
         live.in_flight.append(call)
@@ -134,6 +150,10 @@ class Attribution:
         """A trace that no other run is in: SQL carries the trace's id, but not the call's span."""
         if call.trace_id and self._by_trace.get(call.trace_id) in (None, live):
             return call.trace_id
-        trace_id = os.urandom(16).hex()
-        call.traceparent = f"00-{trace_id}-{os.urandom(8).hex()}-01"
-        return trace_id
+        return _begin_trace(call)
+
+
+def _begin_trace(call: Call) -> str:
+    trace_id = os.urandom(16).hex()
+    call.traceparent = f"00-{trace_id}-{os.urandom(8).hex()}-01"
+    return trace_id

@@ -112,6 +112,26 @@ def test_a_run_whose_write_was_refused_on_suspicion_has_not_failed(bank):
     assert bank.finish(run)["verdict"] == "error"
 
 
+@pytest.mark.parametrize("workflow", ["observed", "held"])
+@pytest.mark.parametrize("in_one_trace", [False, True])
+def test_a_tag_of_the_call_that_has_the_turn_lifts_the_doubt(bank, workflow, in_one_trace):
+    shared = f"00-{'a' * 32}-{'b' * 16}-01"
+
+    def start(run):
+        headers = {"traceparent": shared} if in_one_trace else {}
+        return bank.http.post(f"/v1/runs/{run}/calls", json={"tool": "t"}, headers=headers).json()
+
+    late, run = bank.open("held"), bank.open(workflow)
+    late_call = start(late)
+    bank.finish(late)
+    call = start(run)
+    assert "late work" in add(bank, 1, 10, tag=shared)
+    assert add(bank, 2, 10, tag=call["traceparent"]) is None
+    finish_call(bank, run, call)
+    finish_call(bank, late, late_call)
+    assert (bank.finish(run)["verdict"], balances(bank)) == ("pass", [100, 110, 100, 100])
+
+
 def test_suspicion_ends_after_late_seconds(make_app, serve):
     limits = {"grace_seconds": 0.05, "late_seconds": 0.3}
     bank = serve(make_app(SCHEMA), POLICIES, limits=limits)
@@ -158,3 +178,13 @@ def test_an_attempt_that_grants_refuse_is_a_blocked_one(bank, workflow, statemen
     assert blocked() == earlier + 1
     entered = "select from statewatch.entries where run = %s and decision = 'blocked'"
     eventually(lambda: bank.app.sql(entered, [run]))
+
+
+def test_an_attempt_that_is_refused_as_it_is_prepared_is_a_blocked_one(bank):
+    run, statement = bank.open("observed"), "delete from archive.accounts"
+    bank.app.sql("create schema archive")
+    with bank.connect(run) as connection:
+        prepared = connection.pgconn.prepare(b"attempt", statement.encode())
+        assert prepared.error_field(psycopg.pq.DiagnosticField.SQLSTATE) == b"42501"
+    [attempt] = bank.finish(run)["decisions"]
+    assert (attempt["decision"], attempt["statements"]) == ("blocked", [statement])
