@@ -1,6 +1,7 @@
 """Review without an endpoint: requests and answers as lines of OpenAI's Batch format."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,8 @@ from statewatch.review.answers import AnswerReader
 from statewatch.review.prompt import Prompt
 from statewatch.review.shortening import fit
 from statewatch.review.transcript import parts
+
+_STATUS = re.compile(r"([0-9]{3})(?:\.0)?")  # a data frame on the way may have made it a float
 
 
 class BatchAnswer(NamedTuple):
@@ -64,8 +67,9 @@ def read_answers(content: bytes, name: str) -> tuple[list[BatchAnswer], list[str
                 answers.append(_answer(number, line))
             except BadInput as problem:
                 problems.append(f"Line {number} {problem}")
-    if problems and not answers:
-        raise BadInput(f"{name} holds no answers in the Batch format, one a line. {problems[0]}")
+    if not answers:
+        cause = problems[0] if problems else "It is empty."
+        raise BadInput(f"{name} holds no answers in the Batch format, one a line. {cause}")
     return answers, problems
 
 
@@ -79,10 +83,11 @@ def _answer(number: int, line: str) -> BatchAnswer:
     response = item.get("response")
     if item.get("error") or ("response" in item and response is None):
         return BatchAnswer(number, item["custom_id"], None, None)
-    if not isinstance(response, dict) or type(response.get("status_code")) is not int:
+    written = response.get("status_code") if isinstance(response, dict) else None
+    if not (response and (status := _STATUS.fullmatch(str(written)))):
         is_request = "body" in item and "response" not in item
         raise BadInput("is a request." if is_request else "has no `response.status_code`.")
-    return BatchAnswer(number, item["custom_id"], response["status_code"], response.get("body"))
+    return BatchAnswer(number, item["custom_id"], int(status[1]), response.get("body"))
 
 
 def record_answers(

@@ -95,6 +95,16 @@ def test_answers_are_read_as_shells_save_them(encoding):
     assert ([(each.line, each.run_id) for each in answers], problems) == ([(1, "a"), (3, "b")], [])
 
 
+@pytest.mark.parametrize("status", [200, 200.0, "200"])
+def test_a_status_is_read_however_it_is_spelt(status):
+    assert read_answers(answer("a", None, status).encode(), "file")[0][0].status == 200
+
+
+def test_an_empty_file_is_named_as_such():
+    with pytest.raises(BadInput, match="It is empty"):
+        read_answers(b"\n", "file")
+
+
 def test_the_requests_are_not_taken_for_the_answers():
     with pytest.raises(BadInput, match="Line 1 is a request"):
         read_answers(b'{"custom_id": "a", "method": "POST", "body": {}}', "file")

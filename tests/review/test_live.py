@@ -112,6 +112,29 @@ def test_an_open_run_is_reviewed_on_request_and_again_when_it_ends(sidecar, mode
     ] == [False, True]
 
 
+def test_dialogue_that_arrives_after_the_end_is_waited_for(reviewing, model, app):
+    def late(seq, text):
+        """What a sidecar records of a span."""
+        message = {"seq": seq, "role": "user", "text": text, "at": str(seq), "span": f"a{seq}"}
+        data = {"dialogue": {"after": seq - 1, "messages": [message], "cut": False}}
+        head = {"run": run, "agent": "traced", "workflow": "support"}
+        entry = "convert_to(statewatch.entry('messages', %s::jsonb, %s), 'UTF8')"
+        app.sql(f"select statewatch.append_evidence({entry})", [json.dumps(head), json.dumps(data)])
+
+    sidecar = reviewing("traced", span_wait_seconds="1h")
+    rehearsal = sidecar.finish(sidecar.open(rehearse=True), messages=dialogue("rehearsed"))["id"]
+    run = sidecar.finish(sidecar.open())["id"]
+    queue = "select run from statewatch.review_queue where agent = 'traced'"
+    for seq in (1, 2):
+        late(seq, f"traced-{seq}")
+        eventually(lambda: app.sql(f"{queue} and due_at > now() + '59 min'") == [(run,)])
+        assert model.asked(f"traced-{seq}") == []
+        app.sql("update statewatch.review_queue set due_at = now() where agent = 'traced'")
+        eventually(lambda: app.sql(queue) == [])
+        assert len(model.asked(f"traced-{seq}")) == 1
+    assert (model.asked("rehearsed"), sidecar.get(rehearsal)["review"]) == ([], None)
+
+
 def test_a_429_is_waited_out_and_a_500_is_tried_again(sidecar, model):
     model.script["limited"] = [(429, {"Retry-After": "1.2"}), (503, {"Retry-After": "0"}), OK]
     assert review_of(sidecar, played(sidecar, "limited"))["verdict"] == "ok"

@@ -59,10 +59,11 @@ begin
         group by run
     ) as touched, lateral (
         select count(ending) > 0 as has_ended, bool_or(kind = 'messages') as has_dialogue,
-            bool_or(kind = 'messages' and body ~ '"span":"[^"]') as by_spans
+            bool_or(kind = 'messages' and body ~ '"span":"[^"]') as by_spans,
+            count(*) filter (where rehearse) > 0 as is_rehearsal
         from statewatch.entries where run = touched.run
     ) as its
-    where has_ended and has_dialogue
+    where has_ended and has_dialogue and not is_rehearsal
         -- By the id, so that a run is in or out once and for all.
         and ('x' || encode(sha256(convert_to(run, 'UTF8')), 'hex'))::bit(32)::bigint < sample * 2 ^ 32
     on conflict (run) do update set seq = excluded.seq, due_at = excluded.due_at;
