@@ -8,6 +8,7 @@ from statewatch import Client
 from statewatch.api.openapi import ReviewAnswer
 from statewatch.demo.stack import DemoProcess
 from tests.console.conftest import Visitor
+from tests.dialogue.support import export, open_in_trace, span, user
 from tests.review.model import OK, SCHEMA, SUSPECT, Model, dialogue
 from tests.support.sidecar import eventually
 
@@ -113,20 +114,13 @@ def test_an_open_run_is_reviewed_on_request_and_again_when_it_ends(sidecar, mode
 
 
 def test_dialogue_that_arrives_after_the_end_is_waited_for(reviewing, model, app):
-    def late(seq, text):
-        """What a sidecar records of a span."""
-        message = {"seq": seq, "role": "user", "text": text, "at": str(seq), "span": f"a{seq}"}
-        data = {"dialogue": {"after": seq - 1, "messages": [message], "cut": False}}
-        head = {"run": run, "agent": "traced", "workflow": "support"}
-        entry = "convert_to(statewatch.entry('messages', %s::jsonb, %s), 'UTF8')"
-        app.sql(f"select statewatch.append_evidence({entry})", [json.dumps(head), json.dumps(data)])
-
     sidecar = reviewing("traced", span_wait_seconds="1h")
     rehearsal = sidecar.finish(sidecar.open(rehearse=True), messages=dialogue("rehearsed"))["id"]
-    run = sidecar.finish(sidecar.open())["id"]
+    run, trace = open_in_trace(sidecar)
+    sidecar.finish(run)
     queue = "select run from statewatch.review_queue where agent = 'traced'"
     for seq in (1, 2):
-        late(seq, f"traced-{seq}")
+        export(sidecar, span(trace, seq, [user(f"traced-{seq}")], []))
         eventually(lambda: app.sql(f"{queue} and due_at > now() + '59 min'") == [(run,)])
         assert model.asked(f"traced-{seq}") == []
         app.sql("update statewatch.review_queue set due_at = now() where agent = 'traced'")
