@@ -14,7 +14,7 @@ from benchmarks.drill.faults import KINDS
 from benchmarks.drill.load import NEVER
 from benchmarks.drill.outsider import Blocked
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(scope="module")
