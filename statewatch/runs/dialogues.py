@@ -37,7 +37,8 @@ def keep_result(context: Context, live: LiveRun, call: Call, result: Any) -> Non
     """A result that does not fit is not kept at all, since half a JSON value is none."""
     if context.settings.record_results:
         size = live.result_bytes + len(jsontext.dumps(result))
-        if size <= context.settings.limits.result_bytes:
+        fits = size <= context.settings.limits.result_bytes
+        if fits and context.sizes.make_room(live.run, weight_of([result])):
             call.result, call.result_kept, live.result_bytes = result, True, size
 
 

@@ -51,7 +51,14 @@ def test_commands_show_and_export_the_dialogue_and_prune_it(desk):
 
 def test_a_redacted_value_that_is_quoted_reaches_neither_ledger_nor_answer(make_app, serve):
     app, redact = make_app(SCHEMA), {"key": "k" * 32, "columns": ["customers.email"]}
-    sidecar = serve(app, POLICY, redact=redact, record_results=True)
+    quoting = """
+version: 1
+name: quoting
+require:
+  - {at: end, for_each: {query: select text from run.messages}, check: "false"}
+  - {at: end, check: "exists (select from run.messages where text::int = 1)"}
+"""
+    sidecar = serve(app, POLICY, quoting, redact=redact, record_results=True)
     run, trace = open_in_trace(sidecar)
     sidecar.post(f"/v1/runs/{run}/calls", tool="find")
     result = {"ada@example.org": "ada@example.org"}

@@ -124,6 +124,7 @@ def test_the_real_sdks_and_instrumentation_give_one_dialogue(desk, instrumentati
     env = os.environ | {
         "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": capture,
         "no_proxy": "*",
+        "PYTHONDONTWRITEBYTECODE": "",  # the SDKs take many seconds to compile
     }
     done = subprocess.run([*command, *apis.split()], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
