@@ -46,7 +46,7 @@ class Commits:
             rechecked = await live.premises.recheck_after(question.captured.changes, pending.reader)
             fate = Fate.LOOK_AGAIN
             while fate is Fate.LOOK_AGAIN:
-                judgement = await pending.judged(partial(_judge, question), live.run.policy_digest)
+                judgement = await _judge_pending(question, pending)
                 decision = await decide(self._context, question, judgement)
                 if not decision.kept:
                     refusal = refusal_of(decision, live.enforcing)
@@ -148,7 +148,9 @@ class Commits:
             for call in calls:
                 call.refused_as = refusal.outcome
                 call.refusal = refusal.of_commit(
-                    decision, others_stand=_has_kept_changes(live, call), certain=len(calls) == 1
+                    decision.changes,
+                    others_stand=_has_kept_changes(live, call),
+                    certain=len(calls) == 1,
                 )
                 told = call.refusal
         self._record_refused(live, replace(decision, told=told))
@@ -169,6 +171,12 @@ class Commits:
 
 def _likeliest(calls: Sequence[Call]) -> Call | None:
     return next((call for call in reversed(calls) if call.is_listed), None)
+
+
+async def _judge_pending(question: Question, pending: PendingCommit) -> Judgement:
+    if question.vetoed:  # no commit will follow that could check a guess
+        return await _judge(question, pending.reader)
+    return await pending.judged(partial(_judge, question), question.live.run.policy_digest)
 
 
 async def _judge(question: Question, reader: Reader) -> Judgement:

@@ -9,7 +9,8 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from statewatch.core.model import Unjudged
+from statewatch.core.model import Call, Unjudged
+from statewatch.core.records import Change
 from statewatch.policy.reader import Judgement
 from statewatch.runs import rulings
 from statewatch.runs.live import LiveRun
@@ -27,8 +28,14 @@ _SAVED = Unjudged(f"a write that may have been its own was saved, and {_WHY}")
 
 class Resolution(enum.Enum):
     STAYS = enum.auto()  # with the run in which it was placed, which it cannot make fail
+    BLOCKED = enum.auto()  # there too, to be refused in the words of the rule that it breaks
     NOBODYS = enum.auto()  # it commits as a write of no run
-    REFUSED = enum.auto()
+    REFUSED = enum.auto()  # the calls that have the turn are told, since it may be theirs
+    REFUSED_AS_STRAY = enum.auto()  # they are not: their run has no business with it
+
+    @property
+    def is_refusal(self) -> bool:
+        return self in (Resolution.REFUSED, Resolution.REFUSED_AS_STRAY)
 
 
 class _Opinion(NamedTuple):
@@ -44,6 +51,15 @@ class _Opinion(NamedTuple):
         )
 
     @property
+    def breaks_a_rule(self) -> bool:
+        binding = rulings.binding_findings(self.judgement.findings, self.live.enforcing)
+        return any(finding.kind != "extra" for finding in binding)
+
+    @property
+    def is_stray(self) -> bool:
+        return any(finding.kind == "extra" for finding in self.judgement.findings)
+
+    @property
     def asks_for_it(self) -> bool:
         """Its `expect` and `allow` rules select every change."""
         closed = any(policy.closed for policy in self.live.policies.policies)
@@ -53,30 +69,36 @@ class _Opinion(NamedTuple):
 async def resolve(placed: LiveRun, rivals: Sequence[LiveRun], pending: PendingCommit) -> Resolution:
     """`rivals` are the other runs that may have made it. Each run is told what that costs it."""
     resolution = await _weigh(placed, rivals, pending)
-    if resolution is Resolution.REFUSED:
+    if resolution.is_refusal:
         for live in [placed, *rivals]:
             live.handicaps.add(_REFUSED)
-    else:
+    elif resolution is not Resolution.BLOCKED:
         for live in [placed, *rivals] if resolution is Resolution.NOBODYS else rivals:
             if _SAVED not in live.errors:
                 live.errors.append(_SAVED)
     return resolution
 
 
+def tell(calls: Sequence[Call], changes: Sequence[Change]) -> None:
+    """Of a refusal, which their tool server may swallow."""
+    for call in calls:
+        call.refused_as = REFUSAL.outcome
+        call.refusal = REFUSAL.of_commit(changes, others_stand=False, certain=False)
+
+
 async def _weigh(placed: LiveRun, rivals: Sequence[LiveRun], pending: PendingCommit) -> Resolution:
+    own, *others = [await _opinion(live, pending) for live in [placed, *rivals]]
+    if own.breaks_a_rule:
+        return Resolution.BLOCKED
+    refused = Resolution.REFUSED_AS_STRAY if own.is_stray else Resolution.REFUSED
     # A held run's write must be in its transaction, and nobody else's may.
     if any(live.run.per_run for live in [placed, *rivals]):
-        return Resolution.REFUSED
-    own, *others = [await _opinion(live, pending) for live in [placed, *rivals]]
+        return refused
     if any(other.forbids for other in others):
-        return Resolution.REFUSED
-    if binding := rulings.binding_findings(own.judgement.findings, placed.enforcing):
-        # A broken rule is told to whoever broke it. A stray is likelier to be another run's.
-        is_stray = all(finding.kind == "extra" for finding in binding)
-        return Resolution.REFUSED if is_stray else Resolution.STAYS
+        return refused
     wanted_elsewhere = not own.asks_for_it and any(other.asks_for_it for other in others)
     if own.judgement.findings or wanted_elsewhere:
-        return Resolution.REFUSED if own.forbids else Resolution.NOBODYS
+        return refused if own.forbids else Resolution.NOBODYS
     return Resolution.STAYS
 
 

@@ -1,11 +1,12 @@
 """What a tool server and its agent are told when something is refused."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from statewatch.core import sqlstates
 from statewatch.core.model import AWAITING_APPROVAL, Call, Decision, Outcome
+from statewatch.core.records import Change
 from statewatch.runs.outcomes import is_transient
 from statewatch.runs.rulings import binding_errors, binding_findings
 
@@ -41,9 +42,9 @@ class Refusal:
             f"{self.reason} {_ADVICE[self.outcome]}"
         )
 
-    def of_commit(self, decision: Decision, *, others_stand: bool, certain: bool) -> str:
+    def of_commit(self, changes: Sequence[Change], *, others_stand: bool, certain: bool) -> str:
         """`certain` is false when calls overlapped, and the commit may be another one's."""
-        counts = Counter((change.op, change.table.name) for change in decision.changes)
+        counts = Counter((change.op, change.table.name) for change in changes)
         lost = ", ".join(
             f"{op} of {count} {'row' if count == 1 else 'rows'} in {table}"
             for (op, table), count in counts.most_common(_MOST_REASONS)

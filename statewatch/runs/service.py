@@ -59,8 +59,11 @@ class Runs:
         if claim.rivals and not objection:
             resolution = await doubts.resolve(live, claim.rivals, pending)
             if resolution is doubts.Resolution.REFUSED:
+                doubts.tell(self.attribution.calls_of(live, claim), pending.captured.changes)
+            if resolution.is_refusal:
                 nobody = self._writes.nobodys().live
                 return self._commits.refuse(nobody, (), pending.captured, doubts.REFUSAL)
+            vetoed |= resolution is doubts.Resolution.BLOCKED
             if resolution is doubts.Resolution.NOBODYS:
                 live, objection = self._writes.nobodys()
             elif not live.is_open:  # it has ended while the doubt was weighed

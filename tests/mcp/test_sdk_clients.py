@@ -23,7 +23,7 @@ ERAS = pytest.mark.parametrize("mode", ["legacy", MODERN])
 
 @pytest.fixture(scope="module")
 def sidecar(serve_desk):
-    return serve_desk(NEVER_SOLVED, limits={"grace_seconds": 0.2, "late_seconds": 0.01})
+    return serve_desk(NEVER_SOLVED, limits={"grace_seconds": 0.2})
 
 
 async def agree(context, params):

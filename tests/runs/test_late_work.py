@@ -83,7 +83,6 @@ def test_a_late_write_of_an_observed_run_is_judged_by_its_policies(bank):
         ("observed", {"expect": []}, True, "error"),
         ("observed", {"workflow": "observed"}, True, "error"),
         ("observed", {"expect": [], "mode": "enforce"}, False, "pass"),
-        ("observed", {"workflow": "held"}, False, "pass"),
         ("enforced", {"expect": []}, False, "pass"),
         ("held", {"expect": []}, False, "pass"),
     ],
@@ -107,8 +106,10 @@ def test_a_write_that_the_run_asks_for_stays_its_own(bank, late):
 
 def test_a_run_whose_write_was_refused_on_suspicion_has_not_failed(bank):
     run = bank.open(expect=expecting(2, 110))
-    with unanswered(bank, bank.open("held")), in_a_call(bank, run):
+    with unanswered(bank, bank.open("held")):
+        call = start_call(bank, run)
         assert "late work" in add(bank, 2, 10)
+        finish_call(bank, run, call)
     assert bank.finish(run)["verdict"] == "error"
 
 
@@ -130,6 +131,24 @@ def test_a_tag_of_the_call_that_has_the_turn_lifts_the_doubt(bank, workflow, in_
     finish_call(bank, run, call)
     finish_call(bank, late, late_call)
     assert (bank.finish(run)["verdict"], balances(bank)) == ("pass", [100, 110, 100, 100])
+
+
+@pytest.mark.parametrize(
+    ("late", "other", "amount", "outcome", "told"),
+    [
+        ("held", "observed", 10, "transient", "late work"),
+        ("observed", "held", 10, "transient", "late work"),
+        ("enforced", "enforced", 90, "blocked", "Rule cap"),
+    ],
+)
+def test_a_call_is_told_of_a_refusal_that_may_be_its_own(bank, late, other, amount, outcome, told):
+    run = bank.open(other)
+    with unanswered(bank, bank.open(late)):
+        call = start_call(bank, run)
+        assert told in add(bank, 1, amount)
+        call = finish_call(bank, run, call)
+    assert call["outcome"] == outcome and told in call["refusal"]
+    assert (bank.finish(run)["changes"], balances(bank)[0]) == ([], 100)
 
 
 def test_suspicion_ends_after_late_seconds(make_app, serve):
