@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from statewatch.database.selection import TableGlob
-from tests.database.support import EVENTS, TICKETS, advised_flags, direct_write, run_sql
+from tests.database.support import EVENTS, QUEUE, TICKETS, advised_flags, direct_write, run_sql
 
 GUARD = """
 version: 1
@@ -36,16 +36,6 @@ create function audit.note() returns trigger language plpgsql security definer a
     return null;
 end $$;
 create trigger audited after insert on {} for each row execute function audit.note();
-"""
-# As pg_net has it: a superuser's table in an extension, on which everybody has every right.
-QUEUE = """
-create schema net;
-create unlogged table net.queue (id bigserial, url text);
-alter extension plpgsql add table net.queue;
-create function net.post(url text) returns void language sql
-    as 'insert into net.queue (url) values (url)';
-grant usage on schema net to public;
-grant all on net.queue, net.queue_id_seq to public;
 """
 HOOK = """
 create function hook() returns trigger language plpgsql

@@ -8,7 +8,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from statewatch.gate import wire
-from tests.database.support import EVENTS, TICKETS, direct_write, run_sql
+from tests.database.support import EVENTS, SERVICES, TICKETS, direct_write, run_sql
 from tests.support.application import PASSWORD
 from tests.support.sidecar import eventually
 
@@ -19,40 +19,6 @@ ROW_SECURITY = """
 alter table tickets enable row level security;
 create policy unsolved on tickets using (status <> 'solved');
 """
-# {admin} is the login that the customer gets, and {group} the service's role for such logins.
-SERVICES = {
-    "rds": """
-        create role {group} in role pg_monitor, pg_signal_backend;
-        alter database {database} owner to {admin};
-        -- Aurora refuses these unless wal_level is logical.
-        revoke all on function
-            pg_current_wal_lsn, pg_current_wal_insert_lsn, pg_current_wal_flush_lsn from public;
-    """,
-    "cloud_sql": """
-        create role {group} createdb createrole in role pg_monitor;
-        alter database {database} owner to {group};
-    """,
-    "azure": """
-        create role {group} in role pg_monitor;
-        alter database {database} owner to {group};
-        alter schema public owner to {group};
-    """,
-    "supabase": """
-        create role {group} noinherit;
-        alter role {admin} replication bypassrls;
-        alter role {admin} set statement_timeout = '2min';
-        alter database {database} owner to {admin};
-        create schema auth; create table auth.users (id int); grant all on auth.users to {admin};
-        alter default privileges for role {admin} in schema public grant all on tables to {group};
-        alter default privileges for role {admin} in schema public grant all on routines to {group};
-        create publication realtime;
-    """,
-    "neon": """
-        create role {group} createdb createrole replication bypassrls
-            in role pg_read_all_data, pg_write_all_data, pg_monitor;
-        alter database {database} owner to {admin};
-    """,
-}
 
 
 @pytest.mark.parametrize(

@@ -1,70 +1,41 @@
 """PgBouncer between the sidecar and PostgreSQL."""
 
-import os
-import shutil
-import socket
-import subprocess
 import threading
 
 import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from statewatch.database.cluster import free_port
 from tests.gate.shop import POLICY, SCHEMA, blocked
 from tests.support.application import PASSWORD
-from tests.support.sidecar import eventually, statewatch
+from tests.support.pooler import pgbouncer
+from tests.support.sidecar import statewatch
 
 pytestmark = pytest.mark.programs
 
 # The alias `mapped` takes any login for the gated role, as Supabase's pooler does `role.project`.
-CONFIG = """
-[databases]
+DATABASES = """
 session = {server} pool_mode=session
 transaction = {server} pool_mode=transaction
 mapped = {server} pool_mode=session user={role} password={password}
 owners = {server} user=owner password={password}
-[pgbouncer]
-listen_addr = 127.0.0.1
-listen_port = {port}
-unix_socket_dir =
-auth_type = scram-sha-256
-auth_file = {users}
 """
 
 
 @pytest.fixture(scope="module")
 def app(make_module_app):
     """`app.pooled(alias, user)` is a URL through PgBouncer."""
-    app, port = make_module_app(SCHEMA), free_port()
-    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
-    assert program, "PgBouncer is not installed; `make test-all` installs it"
+    app = make_module_app(SCHEMA)
     logins = [app.role, f"{app.role}.project", "statewatch_ledger", "owner", "owner.project"]
-    users = "".join(f'"{login}" "{PASSWORD}"\n' for login in logins)
-    config = CONFIG.format(
-        server=f"host=127.0.0.1 port={app.cluster.port} dbname={app.name}",
-        role=app.role,
-        password=PASSWORD,
-        port=port,
-        users=app.cluster.write_file("pgbouncer.users", users.encode()),
-    )
-    path = app.cluster.write_file("pgbouncer.ini", config.encode())
-    account = {"user": "nobody"} if os.geteuid() == 0 else {}
-
-    def listens():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+    server = f"host=127.0.0.1 port={app.cluster.port} dbname={app.name}"
+    databases = DATABASES.format(server=server, role=app.role, password=PASSWORD)
 
     def pooled(alias, user=app.role):
         return make_conninfo(app.agent_url, port=port, dbname=alias, user=user)
 
     app.pooled = pooled
-    with subprocess.Popen([program, "-q", path], **account) as process:
-        try:
-            eventually(listens)
-            yield app
-        finally:
-            process.kill()
+    with pgbouncer(app.cluster, databases, logins) as port:
+        yield app
 
 
 def test_session_mode_works(app, serve):
