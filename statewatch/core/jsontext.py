@@ -8,6 +8,8 @@ from typing import Any
 
 import orjson
 
+_WORTH_TRIMMING = 1 << 16
+
 
 def loads(text: str | bytes) -> Any:
     """Parse JSON, with fractions as Decimal. Raises ValueError on anything that is not JSON."""
@@ -23,9 +25,14 @@ def dumps(value: Any, *, indent: bool = False, sort_keys: bool = False) -> bytes
     """Serialize to UTF-8. Decimals stay numbers; times become RFC 3339."""
     options = (orjson.OPT_INDENT_2 if indent else 0) | (orjson.OPT_SORT_KEYS if sort_keys else 0)
     try:
-        return orjson.dumps(value, default=_encode, option=options)
+        return trimmed(orjson.dumps(value, default=_encode, option=options))
     except orjson.JSONEncodeError:
         return orjson.dumps(_tamed(value, depth=200), default=_encode, option=options)
+
+
+def trimmed(dumped: bytes) -> bytes:
+    """What orjson makes of a long text keeps up to sixteen times its size reserved."""
+    return bytes(memoryview(dumped)) if len(dumped) > _WORTH_TRIMMING else dumped
 
 
 def verbatim(text: str) -> Any:

@@ -12,6 +12,8 @@ from typing import Any
 
 import orjson
 
+from statewatch.core import jsontext
+
 Message = dict[str, Any]
 Headers = list[tuple[bytes, bytes]]
 
@@ -248,7 +250,9 @@ def starts_as_answer(head: bytes) -> bool:
 def encode(value: Any) -> bytes:
     """One line of JSON."""
     try:
-        return orjson.dumps(value, default=lambda number: orjson.Fragment(str(number)))
+        return jsontext.trimmed(
+            orjson.dumps(value, default=lambda number: orjson.Fragment(str(number)))
+        )
     except orjson.JSONEncodeError:
         return _encode_slowly(value).encode()
 

@@ -82,7 +82,7 @@ def stored_bytes(app, run):
 def test_what_did_not_change_is_kept_once(make_app, serve, tmp_path, times, objects):
     app = make_app(SCHEMA)
     app.sql(WIDE, [objects])
-    limits = {"judge_seconds": 60, "run_bytes": "16MB"}
+    limits = {"judge_seconds": 60, "held_seconds": 600, "run_bytes": "16MB"}
     first, heir = (serve(app, READING, HELD, limits=limits) for _ in range(2))
     for workflow in ("support", "held"):
         run = first.open(workflow)
