@@ -117,7 +117,9 @@ def test_psycopg2(url, autocommit):
     connection.close()
 
 
-def test_asyncpg(url):
+def test_asyncpg(url, request):
+    is_held = request.node.callspec.params["url"] == "per_run"
+    isolation = "read_committed" if is_held else "repeatable_read"
     statement = "update accounts set balance = $1 where id = $2"
 
     async def main():
@@ -129,7 +131,7 @@ def test_asyncpg(url):
                 with pytest.raises(asyncpg.CheckViolationError, match="no-overdraft"):
                     async with connection.transaction():
                         await connection.execute(statement, -1, 2)
-                async with connection.transaction(isolation="repeatable_read"):
+                async with connection.transaction(isolation=isolation):
                     rows = connection.cursor("select id from accounts", prefetch=2)
                     assert len([row async for row in rows]) == 9
                     await connection.execute("delete from accounts where id = 3")
