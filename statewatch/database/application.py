@@ -94,6 +94,10 @@ class ApplicationDatabase:
         return self._version
 
     @property
+    def has_excluded_tables(self) -> bool:
+        return bool(self._excluded)
+
+    @property
     def reader(self) -> Reader:
         return self
 

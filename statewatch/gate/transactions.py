@@ -266,7 +266,7 @@ class Transactions:
         )
         if self.hold and (captured.changes or progress.has_changed_rows):
             self.hold.has_writes = True
-        if not (captured.changes or captured.blind_spots):
+        if not (captured.changes or captured.blind_spots or await self._misses_its_hold()):
             await transaction.commit(b"")
             return None
         claim = progress.claim
@@ -275,6 +275,13 @@ class Transactions:
             claim.run_id = transaction.run_setting
         captured.statements = list(progress.fingerprints)
         return await Proposal(self._services, transaction, captured).submit(claim)
+
+    async def _misses_its_hold(self) -> bool:
+        """Whether it may have written an excluded table for a held run, but outside of that run."""
+        progress, services = self.progress, self._services
+        if self.hold or not (services.database.has_excluded_tables and progress.has_changed_rows):
+            return False
+        return await services.runs.may_be_of_held_run(progress.claim)
 
     async def _begin(self, statement: ClientStatement) -> bytes:
         traits = statement.traits

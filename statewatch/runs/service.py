@@ -79,6 +79,9 @@ class Runs:
             calls = self.attribution.calls_of(live, claim)
             await self._commits.observe(live, calls, captured, subject)
 
+    async def may_be_of_held_run(self, claim: Claim) -> bool:
+        return await self._writes.may_be_of_held_run(claim)
+
     async def note_denial(self, claim: Claim, statements: Sequence[str]) -> None:
         """PostgreSQL has refused a write, so that it never came to a commit."""
         live, _ = await self._writes.destination(claim, in_held_run=True)

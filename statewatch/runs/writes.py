@@ -1,5 +1,6 @@
 """Finding the run that judges a write, or the reason why none may."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from statewatch.core.errors import StatewatchError, Unavailable
@@ -47,6 +48,15 @@ class Writes:
         """For a write that is not to be counted in any run."""
         live = self._lone_write()
         return Destination(live, self._needs_a_run(live))
+
+    async def may_be_of_held_run(self, claim: Claim) -> bool:
+        """Whether the run that it comes from, open or ended, is a held one. It opens none."""
+        runs = [live.run for live in [claim.live, *claim.rivals] if live]
+        run_id = claim.run_id or self._attribution.run_id_of_trace(claim.trace_id)
+        if run_id and not claim.live and not self._registry.get(run_id):
+            with suppress(StatewatchError):
+                runs.append(await self._registry.ended(run_id))
+        return any(run.per_run for run in runs)
 
     async def _named(self, claim: Claim) -> LiveRun | Run | None:
         """The run that it names, which may have ended. Raises if it must not go unattributed."""

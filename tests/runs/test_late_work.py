@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import psycopg
 import pytest
 
+from statewatch.database.install import Installation, install
 from tests.runs.bank import POLICIES, SCHEMA, add, balances, finish_call, start_call
 from tests.runs.shop import decided
 from tests.support.sidecar import eventually
@@ -64,6 +65,21 @@ def test_a_write_in_the_name_of_an_enforced_run_that_has_ended_is_refused(bank, 
     run = bank.open(workflow)
     bank.finish(run)
     assert f"Run {run} has ended" in add(bank, 1, 90, run)
+
+
+def test_a_rehearsals_late_write_to_an_excluded_table_is_refused(make_app, serve):
+    app = make_app(SCHEMA + "create table outbox (n int)")
+    install(app.owner_url, Installation(role=app.role, excluded=["outbox"]))
+    app.sql(f"grant insert on outbox to {app.role}")
+    bank, queue = serve(app, POLICIES), "insert into outbox values (1)"
+    run, refused = bank.open("observed", rehearse=True), psycopg.errors.CheckViolation
+    with bank.connect() as pooled, bank.connect(run) as named:
+        with unanswered(bank, run), pytest.raises(refused, match="ended"):
+            pooled.execute(queue)
+        with pytest.raises(refused, match="ended"):
+            named.execute(queue)
+        pooled.execute(queue)
+    assert app.sql("table outbox") == [(1,)]
 
 
 def test_a_late_write_of_an_observed_run_is_judged_by_its_policies(bank):
