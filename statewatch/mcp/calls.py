@@ -243,7 +243,8 @@ class ToolCalls:
         if failure and not failure.ran:
             call.warning = None
         live = self._runs.calls.owner(call)
-        self._runs.gate_use.conclude(live, call, may_have_written=failure is None or unanswered)
+        may_have_written = failure is None or unanswered or failure.may_have_written
+        self._runs.gate_use.conclude(live, call, may_have_written=may_have_written)
         self._runs.finish_call(
             call,
             is_error=failure is not None,

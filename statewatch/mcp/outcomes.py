@@ -26,6 +26,11 @@ class Failure(NamedTuple):
     outcome: Outcome | None = None  # None leaves it to the SQLSTATEs that the gate saw
     ran: bool = True  # False if the server turned the call away before it could do anything
 
+    @property
+    def may_have_written(self) -> bool:
+        """A tool can fail after its commit. One that objects to the request does so before."""
+        return self.ran and self.outcome not in ("invalid_arguments", "not_found", "precondition")
+
 
 class Classifier:
     def __init__(self, patterns: Mapping[ErrorClass, Sequence[str]]) -> None:

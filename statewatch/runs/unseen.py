@@ -19,6 +19,8 @@ class GateUse:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._seen: set[str] = set()
+        # Those with a call that may have written, and during which no SQL arrived at all.
+        self._suspected: set[str] = set()
         # The running calls of servers that have not been seen, each with its server.
         self.watched: dict[Call, str] = {}
         # Those among them during which SQL arrived that may have been somebody else's.
@@ -37,13 +39,18 @@ class GateUse:
         if len(servers) == 1 and (server := servers.pop()):
             self._clear(server)
         else:
-            self._unclear.update(call for call in live.in_flight if call in self.watched)
+            self._unclear.update(
+                call
+                for call in live.in_flight
+                if call in self.watched and self.watched[call] not in self._suspected
+            )
 
     def conclude(self, live: LiveRun | None, call: Call, *, may_have_written: bool) -> None:
         """Stop watching the call. `live` is None if it is done already."""
         server, unclear = self.watched.pop(call, None), call in self._unclear
         self._unclear.discard(call)
         if live and server and may_have_written and not unclear:
+            self._suspected.add(server)
             warn(live, _gate_unused(server))
 
     def _clear(self, server: str) -> None:

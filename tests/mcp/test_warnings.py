@@ -1,11 +1,13 @@
 """A tool server whose SQL never reaches the gate."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.mcp.support import NEVER_SOLVED, Mcp, command
-from tests.support.sidecar import statewatch
+from tests.support.sidecar import eventually, statewatch
 
 WRITE = "update tickets set status = 'hold'"
 
@@ -53,4 +55,24 @@ def test_another_servers_sql_does_not_vouch_for_it(sidecar):
     run = sidecar.open()
     Mcp(sidecar, "gated").call("work", run, sql="select 1")
     Mcp(sidecar, "direct").call("work", run, sql=WRITE)
+    assert [warning["server"] for warning in sidecar.finish(run)["warnings"]] == ["direct"]
+
+
+def test_a_call_that_fails_may_have_written_first(sidecar):
+    run = sidecar.open()
+    assert Mcp(sidecar, "direct").call("work", run, sql=WRITE, fails=True)["isError"]
+    assert [warning["kind"] for warning in sidecar.finish(run)["warnings"]] == ["gate_unused"]
+
+
+def test_a_parallel_calls_sql_does_not_vouch_for_a_server_that_was_found_out(sidecar, tmp_path):
+    direct, gated, go = Mcp(sidecar, "direct"), Mcp(sidecar, "gated"), tmp_path / "go"
+    earlier, run = sidecar.open(), sidecar.open()
+    direct.call("work", earlier, sql=WRITE)
+    sidecar.finish(earlier)
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(direct.call, "work", run, sql=WRITE, after=str(go))
+        eventually(Path(f"{go}.begun").exists)
+        gated.call("work", run, sql="select 1")
+        go.touch()
+        waiting.result()
     assert [warning["server"] for warning in sidecar.finish(run)["warnings"]] == ["direct"]
