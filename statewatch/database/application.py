@@ -106,14 +106,22 @@ class ApplicationDatabase:
 
     async def _read(self, queries: Sequence[Query]) -> list[list[Row]]:
         free = (reader for reader in self._readers if not reader.lock.locked())
+        own = next(free, self._readers[0])
         try:
-            async with next(free, self._readers[0]).use() as connection:
-                reader = ConnectionReader(
-                    connection, self.catalog.schemas, self._seconds, self.dialect
-                )
-                return await reader.read(queries)
+            try:
+                return await self._read_on(own, queries)
+            except QueryFailed as error:
+                if error.sqlstate != sqlstates.CONNECTION_FAILURE:
+                    raise
+            # A NAT may have dropped it while it was idle, and a read is safe to repeat.
+            return await self._read_on(own, queries)
         except Unavailable as error:
             raise QueryFailed(sqlstates.CONNECTION_FAILURE, str(error)) from None
+
+    async def _read_on(self, own: OwnConnection, queries: Sequence[Query]) -> list[list[Row]]:
+        async with own.use() as connection:
+            reader = ConnectionReader(connection, self.catalog.schemas, self._seconds, self.dialect)
+            return await reader.read(queries)
 
     async def lock(self, keys: Sequence[str]) -> None:
         """Nothing commits from here."""

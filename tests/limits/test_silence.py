@@ -57,6 +57,16 @@ def test_every_wait_ends_and_the_sidecar_goes_on(app, sidecar, proxy):
     assert sidecar.finish(idle)["verdict"] == "error"
 
 
+def test_a_rule_whose_connection_went_silent_is_asked_again(sidecar, proxy):
+    run = open_again(sidecar)
+    write(sidecar, run)
+    sidecar.post(f"/v1/runs/{run}/check")  # so that a reader is connected
+    proxy.silence()
+    judged = sidecar.finish(run)
+    assert (judged["verdict"], judged["errors"]) == ("pass", [])
+    eventually(lambda: is_ready(sidecar))
+
+
 @pytest.mark.long
 def test_one_silent_session_harms_no_other(app, sidecar, proxy):
     run = open_again(sidecar)
