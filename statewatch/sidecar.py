@@ -111,7 +111,7 @@ class Sidecar:
         if settings.database:
             watchman = self._services.watchman
             stack.push_async_callback(watchman.close)
-            await watchman.beat()
+            await watchman.start()
             self._every(stack, watchman.beat_seconds, watchman.beat)
             gate = Gate(self._services, sockets["pg_listen"])
             await gate.start()

@@ -11,6 +11,7 @@ Each pulse also looks for single backends that have gone silent, as `database/si
 """
 
 import asyncio
+import itertools
 import secrets
 import time
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from statewatch.database import own, silence
 from statewatch.database.connections import Connection
 from statewatch.database.lines import Patience, PrimaryLine
 from statewatch.gate.backend import Backend
+from statewatch.gate.stand_in import StandIn
 
 log = structlog.get_logger()
 
@@ -64,12 +66,14 @@ class Watchman:
         self._key = 1 + secrets.randbelow(1 << 30)
         self._pulses = own.OwnConnection(url, self._patience)
         self._pulsing = asyncio.Lock()
-        self._beat, self._heard_at = 0, time.monotonic()
+        self._beats, self._heard_at = itertools.count(), time.monotonic()
         self._failure, self._failed_at = "", 0.0  # of the last pulse that failed
         self._expiry: asyncio.TimerHandle | None = None
         self._post: PrimaryLine | None = None  # on which the watchman runs
         self._was_on_duty = False  # on that connection
         self._wards: dict[Backend, _Ward] = {}
+        self._listed: list[int] = []  # by the last pulse
+        self._stand_in = StandIn(url, self._patience, self.beat_seconds, self._repeat_pulse)
 
     @property
     def is_heard(self) -> bool:
@@ -86,12 +90,17 @@ class Watchman:
         if not ward.is_listed:
             raise Unavailable(self._failure)
 
+    async def start(self) -> None:
+        await self.beat()
+        self._stand_in.start()
+
     async def beat(self) -> None:
         async with self._pulsing:
             await self._pulse()
 
     async def close(self) -> None:
         """The watchman leaves by itself, once the pulse's connection and the backends are gone."""
+        self._stand_in.close()
         if self._expiry:
             self._expiry.cancel()
         await self._pulses.close()
@@ -126,18 +135,29 @@ class Watchman:
         pids = [ward.process.pid for ward in wards]
         if self._pulses.line:
             pids.append(self._pulses.line.process.pid)
-        self._beat = self._beat % _BEATS + 1
-        cursor = await connection.execute(_PULSE, [self._key, self._beat, pids])
-        [(is_on_duty,)] = await cursor.fetchall()
+        self._listed = pids
+        is_on_duty = await self._repeat_pulse(connection)
         for ward in wards:
             ward.is_listed = True
         self._heard_at = time.monotonic()
         if self._expiry:
             self._expiry.cancel()
-        self._expiry = asyncio.get_running_loop().call_later(
-            self._longest_pause, self._drop_all, "the sidecar was frozen or cut off"
-        )
+        self._expiry = asyncio.get_running_loop().call_later(self._longest_pause, self._expire)
         return is_on_duty, pids
+
+    async def _repeat_pulse(self, connection: Connection) -> bool:
+        """Whether the watchman is on duty. The stand-in calls this from its thread."""
+        beat = next(self._beats) % _BEATS + 1
+        cursor = await connection.execute(_PULSE, [self._key, beat, self._listed])
+        [(is_on_duty,)] = await cursor.fetchall()
+        return bool(is_on_duty)
+
+    def _expire(self) -> None:
+        left = self._stand_in.heard_at + self._longest_pause - time.monotonic()
+        if left > 0:
+            self._expiry = asyncio.get_running_loop().call_later(left, self._expire)
+        else:
+            self._drop_all("the sidecar was frozen or cut off")
 
     async def _look_after_wards(self, connection: Connection) -> None:
         """Forget the backends that have ended, and end those that cannot be reached."""
