@@ -17,6 +17,8 @@ from statewatch.ledger.examining import examine
 from statewatch.mcp.probes import virtual_tables
 from statewatch.policy import load_policies
 from statewatch.policy.checking import check_against
+from statewatch.review.prompt import read_instructions
+from statewatch.review.reviewer import review_warning
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Diagnosis:
     check: str
     summary: str = ""  # of what was found to be fine
     problems: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # of what may be meant, and so fails no check
 
 
 async def diagnose(settings: Settings) -> list[Diagnosis]:
@@ -31,7 +34,8 @@ async def diagnose(settings: Settings) -> list[Diagnosis]:
     try:
         results, usable = await _database(database) if settings.database else ([], True)
         results.append(await _ledger(settings, database if settings.database and usable else None))
-        return [*results, await _policies(settings, database if usable else None)]
+        results.append(await _policies(settings, database if usable else None))
+        return [*results, _review(settings)] if settings.review.url else results
     finally:
         await database.close()
 
@@ -96,6 +100,16 @@ async def _ledger(settings: Settings, database: ApplicationDatabase | None) -> D
     except (StatewatchError, psycopg.Error) as error:
         return Diagnosis("ledger", problems=[str(error)])
     return Diagnosis("ledger", "takes entries and seals them", list(map(str, problems)))
+
+
+def _review(settings: Settings) -> Diagnosis:
+    try:
+        read_instructions(settings.review.instructions)
+    except StatewatchError as error:
+        return Diagnosis("review", problems=[str(error)])
+    warning = review_warning(settings)
+    summary = f"by {settings.review.model}; its endpoint was not tried"
+    return Diagnosis("review", summary, warnings=[warning] if warning else [])
 
 
 async def _policies(settings: Settings, database: ApplicationDatabase | None) -> Diagnosis:

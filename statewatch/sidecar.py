@@ -26,7 +26,7 @@ from statewatch.mcp.probes import virtual_tables
 from statewatch.mcp.relay import Relay
 from statewatch.policy import PolicySet, PolicyWatcher
 from statewatch.policy.checking import vet
-from statewatch.review.reviewer import Reviewer
+from statewatch.review.reviewer import Reviewer, review_warning
 from statewatch.runs import upkeep
 from statewatch.runs.context import Context
 from statewatch.runs.ports import Listener
@@ -106,6 +106,8 @@ class Sidecar:
         self._store.note_mode(settings.mode)
         stack.push_async_callback(self._reviewer.close)
         await self._reviewer.start()
+        if warning := review_warning(settings):
+            log.warning(warning)
 
         gate_url = None
         if settings.database:

@@ -154,6 +154,8 @@ class ReviewAnswer(_Answer):
     at: datetime
     shortened: bool
     """The model was not shown the whole run."""
+    dialogue_hidden: bool
+    """Some or all of the messages were shown to it as one hash each."""
     messages: int
     """How many the dialogue had then."""
     run_had_ended: bool

@@ -179,7 +179,8 @@ def _findings(findings: Sequence[Finding], errors: Sequence[Unjudged], full: boo
 def _review(review: Review) -> Iterator[str]:
     opinion = review.error or f"p_wrong {review.p_wrong}"
     shortened = ", from a shortened run" if review.shortened else ""
-    yield f"{_word(review.verdict)} by {plain(review.model)}{shortened}: {plain(opinion)}"
+    hidden = ", with dialogue hidden" if review.dialogue_hidden else ""
+    yield f"{_word(review.verdict)} by {plain(review.model)}{shortened}{hidden}: {plain(opinion)}"
     for finding in review.findings:
         marks = dict.fromkeys(finding.unverified, " (unverified)")
         where = f" {finding.table}{marks.get('table', '')}" if finding.table else ""

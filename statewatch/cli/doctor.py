@@ -36,7 +36,11 @@ def doctor(
     results = asyncio.run(diagnose(settings))
     healthy = not any(result.problems for result in results)
     if as_json:
-        checks = [{"check": r.check, "ok": not r.problems, "problems": r.problems} for r in results]
+        checks = [
+            {"check": r.check, "ok": not r.problems, "problems": r.problems}
+            | ({"warnings": r.warnings} if r.warnings else {})
+            for r in results
+        ]
         print_json({"ok": healthy, "checks": checks})
     else:
         for result in results:
@@ -50,4 +54,6 @@ def doctor(
             )
             for problem in result.problems:
                 typer.echo(f"       {problem}")
+            for warning in result.warnings:
+                typer.echo(f"       {typer.style('Warning:', fg='yellow')} {warning}")
     raise typer.Exit(0 if healthy else 1)

@@ -99,6 +99,12 @@ class Redact(_Section):
     """Globs of argument names, at any depth, or of `tool.name`."""
     params: list[str] = []
     """Globs of param names."""
+    dialogue: Literal["hashed", "masked"] = "hashed"
+    """`masked` keeps an ended run's dialogue readable, but for the values known to be redacted."""
+
+    @property
+    def hides_dialogue(self) -> bool:
+        return self.dialogue == "hashed" and bool(self.columns or self.arguments or self.params)
 
 
 class Approvals(_Section):

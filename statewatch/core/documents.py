@@ -98,7 +98,7 @@ def unjudged_document(error: Unjudged, redaction: Redaction) -> Document:
 
 
 def utterance_document(utterance: Utterance, redaction: Redaction) -> Document:
-    text = redaction.free_text(utterance.text)
+    text = utterance.mask.text if utterance.mask else redaction.free_text(utterance.text)
     document = {"seq": utterance.seq, "role": utterance.role, "text": text}
     return {**document, "late": True} if utterance.late else document
 

@@ -9,6 +9,7 @@ from typing import Any, Final, Literal
 
 from statewatch.core.netting import NetChanges
 from statewatch.core.records import Change
+from statewatch.core.redaction import is_redacted, quotes_hash
 
 Kind = Literal["wrong", "missing", "extra"]
 Ruling = Literal["allowed", "blocked", "would_block", "held", "error"]
@@ -104,6 +105,14 @@ class Approval:
 
 
 @dataclass(frozen=True, slots=True)
+class Mask:
+    """How an utterance is stored and shown under `redact.dialogue: masked`."""
+
+    text: str  # with a hash for each redacted value
+    digest: str  # of the real text, by which a late span's history is recognised
+
+
+@dataclass(frozen=True, slots=True)
 class Utterance:
     """One turn of the dialogue.
 
@@ -117,6 +126,17 @@ class Utterance:
     at: int = field(default=0, compare=False)
     span: str = field(default="", compare=False)  # the id of the span that told of it, if one did
     late: bool = field(default=False, compare=False)  # it came after the verdict
+    mask: Mask | None = field(default=None, compare=False)  # made once its run has ended
+
+    @property
+    def is_hashed(self) -> bool:
+        """It is from the ledger, which has one hash for all of it."""
+        return is_redacted(self.text) and (self.mask is None or self.mask.digest == self.text)
+
+    @property
+    def lacks_values(self) -> bool:
+        """It is from the ledger, which has it with some of its text masked."""
+        return self.mask is not None and self.mask.text == self.text and quotes_hash(self.text)
 
     @property
     def is_call(self) -> bool:
@@ -207,6 +227,7 @@ class Review:
     error: str | None = None  # why there is no opinion
     at: datetime = field(default_factory=now)
     shortened: bool = False  # the model was not shown the whole run
+    dialogue_hidden: bool = False  # some or all of the messages were shown as one hash each
     messages: int = 0  # how many the dialogue had then
     run_had_ended: bool = True
     input_tokens: int = 0
@@ -277,9 +298,15 @@ class Run:
         return self.origin in ("api", "implicit")
 
     @property
+    def dialogue_hidden(self) -> bool:
+        return any(each.is_hashed for each in self.messages)
+
+    @property
     def has_settled_review(self) -> bool:
         """Whether a model has given its opinion, and nothing has been added to the run since."""
         if self.review is None or self.review.verdict == "error":
+            return False
+        if self.review.dialogue_hidden and not self.dialogue_hidden:  # it was masked since
             return False
         return self.review.run_had_ended and self.review.messages == len(self.messages)
 

@@ -2,7 +2,7 @@
 
 import hmac
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
@@ -23,6 +23,31 @@ def has_hash(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(has_hash, value.values() if isinstance(value, dict) else value))
     return is_redacted(value)
+
+
+def quotes_hash(text: str) -> bool:
+    return _HASH.search(text) is not None
+
+
+def hidden_values(value: Any, redacted: Any) -> Iterator[Any]:
+    """The parts of a JSON value for which its redacted copy has a hash."""
+    if is_redacted(redacted):
+        yield value
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from hidden_values(item, redacted[name])
+    elif isinstance(value, list):
+        for item, copy in zip(value, redacted, strict=True):
+            yield from hidden_values(item, copy)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The texts and numbers in a JSON value."""
+    if isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    elif value not in (None, "") and not isinstance(value, bool):
+        yield value
 
 
 class Redaction:
@@ -64,6 +89,11 @@ class Redaction:
                 if any(_matches(f"{name}.{column.name}", self._columns) for name in names)
             )
         return self._hidden[table]
+
+    def names(self, name: str) -> bool:
+        """Whether a column, argument or param of this name is redacted, of any table or tool."""
+        globs = (*self._columns, *self._arguments, *self._params)
+        return _matches(name, [glob.rpartition(".")[2] for glob in globs])
 
     def row(self, table: Table, row: Row) -> Row:
         hidden = self.hidden(table)

@@ -170,7 +170,8 @@ class Facts:
             return "the dialogue is cut, by limits.dialogue_bytes or in its spans"
         if not run.messages:
             return "it reads run.messages, and no dialogue has come"
-        if all(is_redacted(each.text) for each in run.messages):
+        hashed = all(each.is_hashed for each in run.messages)
+        if hashed or any(each.lacks_values for each in run.messages):
             return "the ledger has the dialogue redacted"
         last = run.messages[-1]
         # A model is told what its call gave, so one more span is due.

@@ -8,7 +8,7 @@ from typing import Any
 from statewatch.core import jsontext, values
 from statewatch.core.model import Finding, Kind, Run
 from statewatch.core.records import Change, Table
-from statewatch.core.redaction import Redaction
+from statewatch.core.redaction import Redaction, hidden_values, leaves
 from statewatch.policy.bound import BoundRule, Fault
 from statewatch.policy.expressions import WHOLE_ROW, Expression
 from statewatch.policy.facts import CALLS, tool_of
@@ -40,14 +40,7 @@ def _pairs(pairs: Mapping[str, Any]) -> str:
 
 
 def _hidden_leaves(value: Any, redacted: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _hidden_leaves(item, redacted[name] if isinstance(redacted, dict) else ...)
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _hidden_leaves(item, redacted[index] if isinstance(redacted, list) else ...)
-    elif value != redacted and value not in (None, "") and not isinstance(value, bool):
-        yield str(value)
+    return (str(leaf) for hidden in hidden_values(value, redacted) for leaf in leaves(hidden))
 
 
 class Wording:
@@ -84,9 +77,9 @@ class Wording:
         if text is None or not self._redaction:
             return value
         # A very short secret is part of too many harmless values to hide them all.
-        leaves = {text, *_hidden_leaves(value, ...)}
-        holds_secret = not leaves.isdisjoint(self._secrets) or any(
-            len(secret) > 3 and secret in leaf for secret in self._secrets for leaf in leaves
+        texts = {text, *map(str, leaves(value))}
+        holds_secret = not texts.isdisjoint(self._secrets) or any(
+            len(secret) > 3 and secret in leaf for secret in self._secrets for leaf in texts
         )
         if hide or holds_secret or position in self._redaction.hidden(table):
             return self._redaction.digest(text)

@@ -10,7 +10,6 @@ from typing import Any, get_args
 
 from statewatch.core import jsontext
 from statewatch.core.model import Kind, Review, Run, Suspicion
-from statewatch.core.redaction import is_redacted
 from statewatch.review.prompt import PROMPT_VERSION
 from statewatch.review.shortening import FENCE
 
@@ -44,6 +43,7 @@ class AnswerReader:
             findings=[],
             error=why,
             shortened=self.shortened,
+            dialogue_hidden=self.run.dialogue_hidden,
             messages=len(self.run.messages),
             run_had_ended=self.run.ending is not None,
         )
@@ -55,14 +55,13 @@ class AnswerReader:
         try:
             answer = _answer(_content(completion))
             p_wrong = _probability(answer.get("p_wrong"))
-            findings = [self._finding(each) for each in answer["findings"][:_MOST_FINDINGS]]
-            if p_wrong < self.threshold and all(is_redacted(m.text) for m in self.run.messages):
-                raise _Unusable("The model could read none of the dialogue, so it cannot say ok.")
+            suspect = p_wrong >= self.threshold
+            findings = [self._finding(each) for each in _listed_findings(answer, suspect)]
         except _Unusable as why:
             return replace(spent, error=str(why))
         return replace(
             spent,
-            verdict="suspect" if p_wrong >= self.threshold else "ok",
+            verdict="suspect" if suspect else "ok",
             p_wrong=p_wrong,
             findings=findings,
             error=None,
@@ -121,9 +120,19 @@ def _answer(content: str) -> dict[str, Any]:
         answer = jsontext.loads(text)
     except ValueError:
         raise _Unusable("The answer is not JSON.") from None
-    if not isinstance(answer, dict) or not isinstance(answer.get("findings"), list):
-        raise _Unusable("The answer is no object with a list of `findings`.")
+    if not isinstance(answer, dict):
+        raise _Unusable("The answer is no JSON object.")
     return answer
+
+
+def _listed_findings(answer: dict[str, Any], suspect: bool) -> list[Any]:
+    """Half an answer is enough for a flag, but not for `ok`."""
+    findings = answer.get("findings")
+    if findings is None and suspect:
+        return []
+    if not isinstance(findings, list):
+        raise _Unusable("The answer has no list of `findings`.")
+    return findings[:_MOST_FINDINGS]
 
 
 def _probability(value: Any) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 import structlog
 
 from statewatch.config.review import ReviewSettings
+from statewatch.config.settings import Settings
 from statewatch.core.errors import Conflict, Unavailable
 from statewatch.core.model import Review, Run
 from statewatch.ledger.reviews import ReviewClaim
@@ -18,6 +19,15 @@ log = structlog.get_logger()
 
 _POLL_SECONDS = 0.5
 _RETRY_SECONDS = 2  # while the ledger is away
+
+
+def review_warning(settings: Settings) -> str | None:
+    if settings.review.url and settings.redact.hides_dialogue:
+        return (
+            "Review is on, but `redact` hashes each message, so the model cannot read what was "
+            "asked. `redact.dialogue: masked` hides just the values known to be redacted."
+        )
+    return None
 
 
 class Reviewer:

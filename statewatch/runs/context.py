@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+import structlog
+
 from statewatch.config.settings import Settings
 from statewatch.core.model import (
     UNATTRIBUTED,
@@ -17,10 +19,13 @@ from statewatch.core.model import (
 )
 from statewatch.core.records import Catalog
 from statewatch.core.redaction import Redaction
+from statewatch.dialogue.masking import CannotMask, masked
 from statewatch.policy import Judge, PolicySet
 from statewatch.runs.live import LiveRun
 from statewatch.runs.ports import Database, HeldTransaction, Listener, Store
 from statewatch.runs.sizes import Sizes
+
+log = structlog.get_logger()
 
 
 def new_id(prefix: str) -> str:
@@ -116,7 +121,22 @@ class Context:
         for listener in self.listeners:
             listener.call_finished(run, call)
 
+    def mask_dialogue(self, run: Run) -> None:
+        """Replace the ledger's hashes of an ended run's dialogue, if the config allows it."""
+        if not (run.messages and self.redaction and self.settings.redact.dialogue == "masked"):
+            return
+        try:
+            dialogue = masked(run, self.redaction)
+        except CannotMask as why:
+            log.warning("a dialogue stays hashed", run=run.id, reason=str(why))
+            return
+        changed = [at for at, each in enumerate(dialogue) if each is not run.messages[at]]
+        if changed:
+            run.messages = dialogue
+            self.store.note_messages(run, changed[0])
+
     def ended(self, run: Run, *, recorded: bool = False) -> None:
+        self.mask_dialogue(run)
         if not recorded:
             self.store.note_end(run)
         for listener in self.listeners:

@@ -50,6 +50,10 @@ class Registry:
     def knows(self, run_id: str) -> bool:
         return run_id in self._live or run_id in self._opening
 
+    def remembers(self, run: Run) -> bool:
+        """Whether this ended run is the one in memory, and not the ledger's copy."""
+        return run.id in self._recent and self._recent[run.id].run is run
+
     def forget_ended(self) -> None:
         """For when the database may have lost what they committed: the ledger knows best."""
         self._recent.clear()

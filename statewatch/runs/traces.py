@@ -71,19 +71,26 @@ class Traces(Listener):
             await asyncio.shield(live.conclusion)
         run = await self._registry.ended(run_id)
         self._weave(run, calls, late=True)
+        if self._registry.remembers(run):  # or else its redacted values are not known
+            self._context.mask_dialogue(run)
 
     def _weave(self, run: Run, calls: Sequence[ModelCall], *, late: bool) -> None:
         dialogue = run.messages
+        digests = {each.text: each.mask.digest for each in dialogue if each.mask}
+
+        def as_hashed(text: str) -> str:
+            return digests.get(text) or self._context.redaction.free_text(text) or ""
+
         for call in calls:
-            if late:  # the run may be from the ledger, which has its texts as hashes
-                dialogue = weaving.with_model_call(dialogue, call, self._as_stored)
+            if late:  # the run may be from the ledger, which has its texts hashed or masked
+                dialogue = weaving.with_model_call(dialogue, call, as_hashed)
             else:
                 dialogue = weaving.with_model_call(dialogue, call)
         if late:
-            known = {(each.role, self._as_stored(each.text)): each.late for each in run.messages}
+            known = {(each.role, as_hashed(each.text)): each.late for each in run.messages}
             spans = {call.span for call in calls} - {each.span for each in run.messages}
             dialogue = [
-                replace(each, late=known.get((each.role, self._as_stored(each.text)), True))
+                replace(each, late=known.get((each.role, as_hashed(each.text)), True))
                 if each.span in spans
                 else each
                 for each in dialogue
@@ -92,9 +99,6 @@ class Traces(Listener):
         if not whole and not run.dialogue_cut:
             log.warning("the spans of a run lack part of its dialogue", run=run.id)
         dialogues.keep(self._context, run, dialogue, whole=whole)
-
-    def _as_stored(self, text: str) -> str:
-        return self._context.redaction.free_text(text) or ""
 
     def _remember(self, run: Run, trace: str | None) -> None:
         if trace is None or not run.is_whole_job:

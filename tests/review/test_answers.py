@@ -20,6 +20,7 @@ def read(body, said="Hello.\nPlease  cancel my order, it\u2019s late."):
         (OK, "ok"),
         (SUSPECT, "suspect"),
         ({"p_wrong": 0.5, "findings": []}, "suspect"),
+        ({"p_wrong": 0.9}, "suspect"),
         ({"p_wrong": 0, "findings": [OMISSION], "verdict": "suspect"}, "ok"),
         ('```json\n{"p_wrong": 1, "findings": []}\n```', "suspect"),
         ('<think>{"p_wrong": 0}</think>\n{"p_wrong": 1, "findings": []}', "suspect"),
@@ -69,12 +70,11 @@ def test_a_quote_or_table_that_is_not_found_is_marked(changed, unverified):
     assert (review.verdict, review.findings[0].unverified) == ("suspect", unverified)
 
 
-def test_a_dialogue_that_is_all_hashes_cannot_be_ok():
-    hashed = "redacted:" + "0" * 32
-    assert [read(completion(each), hashed).verdict for each in (OK, SUSPECT)] == [
-        "error",
-        "suspect",
-    ]
+@pytest.mark.parametrize(("answer", "verdict"), [(OK, "ok"), (SUSPECT, "suspect")])
+def test_an_opinion_on_a_hashed_dialogue_is_marked(answer, verdict):
+    review = read(completion(answer), "redacted:" + "0" * 32)
+    assert (review.verdict, review.dialogue_hidden) == (verdict, True)
+    assert not read(completion(answer)).dialogue_hidden
 
 
 def test_retry_after_is_seconds_or_a_date():
