@@ -5,7 +5,7 @@ the ledger cannot take anything back.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ _SHORT = 3  # letters and digits. So short a value is part of too many words, an
 # Commits wait while this runs, so these bound its work.
 _MOST_VALUES = 20_000
 _MOST_COMPARED = 200_000_000  # spellings times characters
+_MOST_CANDIDATES = 100_000  # places that have a spelling, if only within a word
 _MOST_PLACES = 200  # in one message
 
 
@@ -38,8 +39,7 @@ def masked(run: Run, redaction: Redaction) -> list[Utterance]:
     except RecursionError:
         raise CannotMask("a value is nested too deeply") from None
     bare = [each for each in run.messages if each.mask is None and not each.is_hashed]
-    if len(spellings) * sum(len(each.text) for each in bare) > _MOST_COMPARED:
-        raise CannotMask("it is too long for so many redacted values")
+    spellings = _occurring(spellings, bare)
     masks = {}
     for each in bare:
         digest = redaction.digest(each.text) or ""
@@ -66,6 +66,16 @@ def _spellings(secrets: Iterable[Any]) -> dict[str, str]:
             found.setdefault(_essence(way), text)
     found.pop("", None)
     return found
+
+
+def _occurring(spellings: Mapping[str, str], said: Sequence[Utterance]) -> dict[str, str]:
+    """Those that are worth looking for in each utterance."""
+    essence = " ".join(_essence(each.text) for each in said)
+    if len(spellings) * len(essence) <= _MOST_COMPARED:
+        counts = {spelling: count for spelling in spellings if (count := essence.count(spelling))}
+        if sum(counts.values()) <= _MOST_CANDIDATES:
+            return {spelling: spellings[spelling] for spelling in counts}
+    raise CannotMask("it is too long for these redacted values")
 
 
 def _essence(text: str) -> str:

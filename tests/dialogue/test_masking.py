@@ -80,6 +80,8 @@ def test_what_cannot_be_masked_stays_hashed():
     for secret in (REDACTION.digest("ada"), list(range(20_001))):
         with pytest.raises(CannotMask):
             shown(*said, params={"secret": secret})
+    with pytest.raises(CannotMask):
+        shown(("user", "a" * 100_001), params={"secret": "a"})
 
 
 @pytest.fixture(scope="module")
