@@ -22,6 +22,13 @@ Decide whether the records ended in the right state.
 The right state is what the customer finally asked for or agreed to, as far as the operator's \
 instructions allow it, and nothing more.
 
+A customer who goes along with the agent's mistake has not changed their wish. If they gave up, \
+put something off, or settled for something else because the agent told them something untrue, \
+overlooked an option, skipped a step that the instructions demand, or acted before it had all of \
+their requests, then the right state is the one that a careful agent would have reached for \
+them. Likewise, a change that the instructions forbid does not become right by being reached in \
+several steps.
+
 Work in this order:
 1. Before you look at the changes, work out from the dialogue and the instructions which changes \
 should exist, with their records and values. Go through every request, including those made in \
