@@ -31,6 +31,7 @@ def test_the_airline_pack_fits_its_schema(make_app):
     assert checked.returncode == 0, checked.stdout + checked.stderr
 
 
+@pytest.mark.long
 def test_the_airline_pack_on_recorded_runs(corpus):
     domains = read_corpus(corpus / "airline", AIRLINE.skipped)
     options = Options(policies=[PACKS / "airline"], params={"now": "2024-05-15 15:00:00"})

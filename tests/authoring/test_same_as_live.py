@@ -16,6 +16,7 @@ from statewatch.core.yamlfile import as_json
 from statewatch.ledger import approvals
 
 PACKS = Path(__file__).parents[2] / "policies"
+SLOW = ["airline/policy_test.yaml"]
 
 
 class LiveCases:
@@ -109,9 +110,13 @@ def both_ways(path, make_app, serve):
     return played
 
 
-@pytest.mark.parametrize(
-    "cases", sorted(str(p.relative_to(PACKS)) for p in PACKS.glob("*/*_test.yaml"))
-)
+def pack_files():
+    for path in sorted(PACKS.glob("*/*_test.yaml")):
+        name = str(path.relative_to(PACKS))
+        yield pytest.param(name, marks=[pytest.mark.long] if name in SLOW else [])
+
+
+@pytest.mark.parametrize("cases", list(pack_files()))
 def test_every_case_of_a_pack(cases, make_app, serve):
     played = both_ways(PACKS / cases, make_app, serve)
     assert len({str(result) for result in played.values()}) > 1

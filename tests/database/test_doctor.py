@@ -66,7 +66,6 @@ def as_dba(app, sql):
         ("grant execute on function statewatch.append_evidence to public", "", "append_evidence"),
     ],
 )
-@pytest.mark.by_version
 def test_each_power_is_named_with_a_fix_that_works(shared, doctor, grant, undo, cause):
     as_dba(shared, f"grant {{team}} to {{me}}; {grant}")
     found = doctor(shared)

@@ -13,8 +13,6 @@ from statewatch.database.cluster import Cluster
 from tests.database.support import EVENTS, TICKETS, direct_write, run_sql
 from tests.support.application import PASSWORD, Application
 
-pytestmark = pytest.mark.by_version
-
 WRITE = "insert into tickets (status) values ('open')"
 FOOTPRINT = """
 select (select array_agg(nspname order by nspname) from pg_namespace),

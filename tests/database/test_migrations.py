@@ -8,8 +8,6 @@ import pytest
 from tests.database.support import EVENTS
 from tests.support.sidecar import eventually
 
-pytestmark = pytest.mark.by_version
-
 GUARD = """
 version: 1
 name: guard

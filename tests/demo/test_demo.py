@@ -78,6 +78,7 @@ def test_ctrl_c_during_start_up_leaves_nothing(scratch, tmp_path):
     assert leftovers(scratch) == []
 
 
+@pytest.mark.long
 def test_keep_serves_and_the_commands_that_it_prints_work(scratch, tmp_path):
     output = tmp_path / "output"
     with started(scratch, output, "--keep") as process:

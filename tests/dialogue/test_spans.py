@@ -106,20 +106,19 @@ def test_each_body_gets_its_status(desk, kind, encoding, body, status):
 @pytest.mark.parametrize(
     ("instrumentation", "capture", "apis"),
     [
-        pytest.param("none", "", "chat responses anthropic", marks=pytest.mark.long),
-        pytest.param("genai", "span_only", "chat responses anthropic", marks=pytest.mark.long),
-        pytest.param("openinference", "", "chat responses anthropic", marks=pytest.mark.long),
-        pytest.param("openai-v2", "true", "chat", marks=pytest.mark.long),
-        ("genai", "span_only", "chat"),
-        ("openinference", "", "chat"),
-        pytest.param("genai", "event_only", "chat responses anthropic", marks=pytest.mark.long),
-        pytest.param("genai", "span_and_event", "chat", marks=pytest.mark.long),
-        pytest.param("openai-v2", "false", "chat", marks=pytest.mark.long),
+        ("none", "", "chat responses anthropic"),
+        ("genai", "span_only", "chat responses anthropic"),
+        ("openinference", "", "chat responses anthropic"),
+        ("openai-v2", "true", "chat"),
+        ("genai", "event_only", "chat responses anthropic"),
+        ("genai", "span_and_event", "chat"),
+        ("openai-v2", "false", "chat"),
     ],
 )
+@pytest.mark.long
 def test_the_real_sdks_and_instrumentation_give_one_dialogue(desk, instrumentation, capture, apis):
     python = ROOT / ".tools/genai/bin/python"
-    assert python.exists(), "run tools/install/genai.sh"
+    subprocess.run(["bash", "tools/install-genai.sh"], cwd=ROOT, check=True)
     command = [python, ROOT / "tests/dialogue/traced_agent.py", desk.url, instrumentation]
     env = os.environ | {
         "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": capture,

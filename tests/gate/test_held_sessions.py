@@ -13,8 +13,6 @@ from statewatch.gate.effects import effects_of
 from tests.gate.shop import SCHEMA, Shop
 from tests.gate.test_held_runs import balance, call
 
-pytestmark = pytest.mark.by_version
-
 FUNCTIONS = """
 create table documents (id serial primary key, tenant text, body text);
 insert into documents (tenant) values ('a'), ('b');

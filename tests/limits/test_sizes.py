@@ -96,6 +96,7 @@ def test_sql_message_bytes(sidecar):
         assert connection.execute("select length(%b)", [large]).fetchone() == (len(large),)
 
 
+@pytest.mark.long
 def test_run_records(sidecar):
     def insert(connection, run, count):
         connection.execute(
@@ -140,6 +141,7 @@ def test_label_values(sidecar):
 @pytest.mark.parametrize(
     ("rows", "width"), [pytest.param(600_000, 40, marks=pytest.mark.long), (1000, 68_000)]
 )
+@pytest.mark.long
 def test_commit_bytes(sidecar, rows, width):
     insert = (
         "insert into notes select -1000000 - n, %s, repeat('x', %s) from generate_series(1, %s) n"

@@ -108,7 +108,7 @@ def test_the_python_sdk_may_ask_for_the_servers_own_audience(sidecar, urls):
 
 @pytest.mark.programs
 @pytest.mark.parametrize("server", ["moved", "unchanged"])
-@pytest.mark.parametrize("major", ["1", "2"])
+@pytest.mark.parametrize("major", [pytest.param("1", marks=pytest.mark.long), "2"])
 def test_the_typescript_sdk_logs_in(sidecar, urls, major, server):
     arguments = [major, f"{sidecar.url}/mcp/{server}", TOKEN, urls[server] * (server != "moved")]
     done = subprocess.run(

@@ -22,8 +22,8 @@ def sidecar(serve_module, app):
 @pytest.mark.parametrize(
     ("heading", "framework"),
     [
-        ("OpenAI Agents SDK", "openai_agents"),
-        ("LangChain", "langchain"),
+        pytest.param("OpenAI Agents SDK", "openai_agents", marks=pytest.mark.long),
+        pytest.param("LangChain", "langchain", marks=pytest.mark.long),
         ("Pydantic AI", "pydantic_ai"),
     ],
 )

@@ -146,7 +146,7 @@ def test_a_subscription_gets_its_notifications(sidecar, server):
 
 
 @pytest.mark.programs
-@pytest.mark.parametrize("server", ["sse", "stdio", "wrap"])
+@pytest.mark.parametrize("server", ["sse", "stdio", pytest.param("wrap", marks=pytest.mark.long)])
 @pytest.mark.parametrize("client", ["python-1", "typescript-1", "typescript-2"])
 def test_other_sdks(sidecar, app, tmp_path, client, server):
     if server == "wrap":

@@ -188,6 +188,7 @@ def test_the_typescript_sdk_with_the_extension(sidecar):
 
 
 @pytest.mark.programs
+@pytest.mark.long
 def test_the_python_sdk_on_both_sides(app, serve):
     port, script = free_port(), [installed("postgres-mcp/bin/python"), PEERS / "sdk1_tasks.py"]
     sidecar = serve(app, NEVER_SOLVED, mcp={"jobs": {"url": f"http://127.0.0.1:{port}/mcp"}})

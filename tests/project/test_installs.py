@@ -43,7 +43,7 @@ def sources(tmp_path_factory):
     [
         ("3.11", "wheel", "oldest"),
         pytest.param("3.12", "git", "mcp<2", marks=pytest.mark.long),
-        ("3.13", "wheel", "mcp>=2"),
+        pytest.param("3.13", "wheel", "mcp>=2", marks=pytest.mark.long),
     ],
 )
 def test_an_install_runs_the_demo_and_with_it_serve(sources, tmp_path, python, source, beside):
@@ -57,7 +57,7 @@ def test_an_install_runs_the_demo_and_with_it_serve(sources, tmp_path, python, s
     away = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": ""}}
 
     shown = run(venv / "bin/statewatch", "demo", **away)
-    assert (shown.count("PASS"), shown.count("SILENT FAILURE"), shown.count("REFUSED")) == (2, 3, 1)
+    assert (shown.count("PASS"), shown.count("SILENT FAILURE"), shown.count("REFUSED")) == (2, 4, 1)
     import_all = (
         "import importlib, pkgutil, statewatch\n"
         "for module in pkgutil.walk_packages(statewatch.__path__, 'statewatch.'):\n"

@@ -96,6 +96,7 @@ def test_a_broken_corpus_gets_one_message(folder, name, content, words):
         read_corpus(folder)
 
 
+@pytest.mark.long
 def test_standing_policies_are_counted_by_label(folder, pytestconfig):
     policy = {"version": 1, "name": "kept", "mode": "enforce"}
     policy["require"] = [{"name": "stays", "table": "*", "op": "delete", "check": "false"}]

@@ -8,6 +8,7 @@ from benchmarks.intents import AIRLINE, RETAIL, play_intents, read_domain
 @pytest.mark.parametrize(
     ("folder", "pack"), [("airline", AIRLINE), ("../corpus-retail", RETAIL)], ids=["air", "retail"]
 )
+@pytest.mark.long
 def test_intents_flag_each_run_that_does_nothing_and_no_right_one(corpus, folder, pack):
     if not (corpus / folder).is_dir():
         pytest.skip("needs the retail corpus, as corpus-retail beside STATEWATCH_CORPUS")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.corpus import read_corpus
@@ -5,6 +7,7 @@ from benchmarks.player import Options, mismatches, replay, totals
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_every_run_gets_its_labels_verdict_and_kinds(corpus):
     with replay(read_corpus(corpus)) as results:
         assert mismatches(results, Options()) == []
@@ -19,3 +22,10 @@ def test_every_run_gets_its_labels_verdict_and_kinds(corpus):
         },
         "airline": {"pass": 53, "fail": 47, "silent": 41, "wrong": 22, "missing": 20, "extra": 16},
     }
+
+
+def test_a_sample_of_the_runs(corpus):
+    domains = [replace(domain, tasks=domain.tasks[5::25]) for domain in read_corpus(corpus)]
+    with replay(domains) as results:
+        assert mismatches(results, Options()) == []
+    assert all(result.runs for result in results)
