@@ -117,6 +117,7 @@ def test_a_mistake_is_named_with_its_place(problems, case, files, message):
         problems(case, **files)
 
 
+@pytest.mark.long
 def test_a_dump_of_a_watched_database_serves_as_the_schema(make_app, cluster, write):
     command = [cluster.programs / "pg_dump", "--schema-only", "--no-owner", "--no-privileges"]
     dump = subprocess.check_output([*command, make_app(SCHEMA).owner_url], text=True)
@@ -125,6 +126,7 @@ def test_a_dump_of_a_watched_database_serves_as_the_schema(make_app, cluster, wr
 
 
 @pytest.mark.parametrize("sql", ["commit", "delete from tickets; end", "begin; select 1; commit"])
+@pytest.mark.long
 def test_a_real_database_is_left_as_it_was(make_app, write, sql):
     app = make_app(SCHEMA + "insert into tickets (id, status) values (50, 'real')")
     add = "{tool: t, sql: insert into tickets default values}"
@@ -135,6 +137,7 @@ def test_a_real_database_is_left_as_it_was(make_app, write, sql):
     assert app.sql("select id, nextval('tickets_id_seq') from tickets") == [(50, 1)]
 
 
+@pytest.mark.long
 def test_the_command_names_untriggered_rules_and_untested_policies(write):
     folder = write(f"calls: [{SOLVE}], findings: [stays-open]")
     (folder / "other.yaml").write_text("name: other\ntools: [look]")

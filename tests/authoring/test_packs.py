@@ -25,6 +25,7 @@ def test_the_packs_load_together():
     assert len(load_policies([PACKS]).policies) == 21
 
 
+@pytest.mark.long
 def test_the_airline_pack_fits_its_schema(make_app):
     app = make_app((PACKS / "airline/schema.sql").read_text(), install=False)
     checked = statewatch("policy", "check", PACKS / "airline", "--database", app.owner_url)

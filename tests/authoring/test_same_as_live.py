@@ -16,7 +16,7 @@ from statewatch.core.yamlfile import as_json
 from statewatch.ledger import approvals
 
 PACKS = Path(__file__).parents[2] / "policies"
-SLOW = ["airline/policy_test.yaml"]
+IN_CI = ["guardrails/policy_test.yaml", "retail/policy_test.yaml", "store/intents_test.yaml"]
 
 
 class LiveCases:
@@ -113,7 +113,7 @@ def both_ways(path, make_app, serve):
 def pack_files():
     for path in sorted(PACKS.glob("*/*_test.yaml")):
         name = str(path.relative_to(PACKS))
-        yield pytest.param(name, marks=[pytest.mark.long] if name in SLOW else [])
+        yield pytest.param(name, marks=[] if name in IN_CI else [pytest.mark.long])
 
 
 @pytest.mark.parametrize("cases", list(pack_files()))

@@ -6,12 +6,15 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 from statewatch.database.cluster import free_port
 from tests.support.application import PASSWORD
 
 TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 
 
+@pytest.mark.long
 def test_its_commands_run_and_print_what_it_shows(make_app, cluster, tmp_path):
     app, gate, http = make_app(install=False), free_port(), free_port()
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", TUTORIAL.read_text(), re.M | re.S)

@@ -95,6 +95,7 @@ PLACES = """(text) => {
 }"""
 
 
+@pytest.mark.long
 def test_the_pages_can_be_read_on_a_phone(make_module_app, start_console, page):
     amount, hebrew = "12345678901234567890.25", "\u05e9\u05dc\u05d5\u05dd"
     store = Recorder(make_module_app())

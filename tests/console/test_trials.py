@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.support.sidecar import statewatch
 
 NO_DELETES = """
@@ -11,6 +13,7 @@ require:
 """
 
 
+@pytest.mark.long
 def test_an_agent_that_crashes_at_once_passes_nowhere(
     make_module_app, serve_module, start_console, visit, tmp_path
 ):

@@ -281,6 +281,7 @@ def test_a_glob_means_the_same_to_python_and_postgresql(sidecar):
         ("alter table tickets enable row level security", "can see no row"),
     ],
 )
+@pytest.mark.long
 def test_doctor_names_a_missing_right(make_app, doctor, lack, cause):
     app = make_app(TICKETS)
     app.sql(lack.format(app.role))

@@ -66,6 +66,7 @@ def as_dba(app, sql):
         ("grant execute on function statewatch.append_evidence to public", "", "append_evidence"),
     ],
 )
+@pytest.mark.long
 def test_each_power_is_named_with_a_fix_that_works(shared, doctor, grant, undo, cause):
     as_dba(shared, f"grant {{team}} to {{me}}; {grant}")
     found = doctor(shared)
@@ -97,6 +98,7 @@ def test_serve_refuses_a_role_that_could_replace_an_extensions_operator(shared):
     ],
 )
 @pytest.mark.by_version
+@pytest.mark.long
 def test_a_superuser_or_owner_is_told_to_use_another_login(make_app, init, doctor, power):
     app = make_app(TICKETS)
     run_sql(app.superuser_url, power.format(app.role, app.name))
@@ -139,6 +141,7 @@ def test_an_ordinary_application_role_is_sound(make_app, doctor):
         ("alter table statewatch.unjudged disable trigger user", "guard has been disabled"),
     ],
 )
+@pytest.mark.long
 def test_init_repairs_drift(make_app, init, doctor, drift, problem):
     app = make_app(TICKETS + EVENTS)
     app.sql(drift)
@@ -168,6 +171,7 @@ def test_a_policy_that_a_migration_broke(make_app, doctor, tmp_path):
     assert re.search(r"policy\.yaml:5: .*status", found.out)
 
 
+@pytest.mark.long
 def test_any_locale_can_print_any_name(make_app):
     app = make_app()
     app.sql('create table "größe" ()')

@@ -85,7 +85,7 @@ def outcomes(screen):
 @pytest.mark.parametrize(
     "pooled",
     [
-        pytest.param(False, marks=pytest.mark.by_version, id="direct"),
+        pytest.param(False, id="direct"),
         pytest.param(True, marks=[pytest.mark.programs, pytest.mark.long], id="pgbouncer"),
     ],
 )

@@ -34,6 +34,7 @@ def psql(app, url, script):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.long
 def test_generated_passwords_work_and_are_shown_once(init, doctor):
     with Cluster() as fresh:  # on which statewatch_ledger does not exist yet
         app = Application(fresh, TICKETS, install=False)
@@ -92,6 +93,7 @@ def test_an_owner_without_createrole_needs_the_roles_made_first(make_app, init, 
 
 
 @pytest.mark.parametrize("runner", ["owner_url", "superuser_url"])
+@pytest.mark.long
 def test_printed_sql_does_what_init_does(make_app, init, doctor, runner):
     app = make_app(TICKETS + EVENTS, install=False)
     before = app.sql(FOOTPRINT)

@@ -80,6 +80,7 @@ def test_it_gives_up_on_a_busy_table_and_goes_on_later(make_app, init, doctor):
 
 
 @pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.long
 def test_it_can_be_stopped_after_any_stage(make_app, init, doctor, stages):
     app, done = make_app(TICKETS + EVENTS, install=False), []
 
@@ -96,6 +97,7 @@ def test_it_can_be_stopped_after_any_stage(make_app, init, doctor, stages):
     assert init(app).code == doctor(app).code == 0
 
 
+@pytest.mark.long
 def test_an_upgrade_holds_up_no_commit(make_app, init, doctor):
     app = make_app(TICKETS, install=False)
     released = [name for name in schema.migrations() if int(name.partition("/")[2][:3]) < 5]

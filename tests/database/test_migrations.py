@@ -64,6 +64,7 @@ COLUMN_MIGRATIONS = {
 
 
 @pytest.mark.parametrize("migration", COLUMN_MIGRATIONS)
+@pytest.mark.long
 def test_a_column_migration_takes_effect_at_once(sidecar, migration):
     scene = Scene(sidecar)
     scene.migrate("alter table {} " + migration)

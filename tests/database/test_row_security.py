@@ -134,6 +134,7 @@ def mistakes(app, folder, source, url=None):
 
 
 @pytest.mark.parametrize("role", ["agent_url", "owner_url"])
+@pytest.mark.long
 def test_check_says_which_rules_cannot_see_and_why(sidecar, tmp_path, role):
     app, url = sidecar.app, getattr(sidecar.app, role)
     assert [mistakes(app, tmp_path, source, url) for source in WORKING] == [""] * len(WORKING)

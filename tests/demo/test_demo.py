@@ -69,6 +69,7 @@ def test_it_shows_each_kind_and_a_block_whatever_the_environment_says(scratch):
     assert leftovers(scratch) == []
 
 
+@pytest.mark.long
 def test_ctrl_c_during_start_up_leaves_nothing(scratch, tmp_path):
     with started(scratch, tmp_path / "output") as process:
         eventually(lambda: list(scratch.glob("*/desk-sidecar.log")), 90)

@@ -40,6 +40,7 @@ def ledger(app, *command):
     return done.stdout
 
 
+@pytest.mark.long
 def test_sigterm_drains(make_app, serve, tmp_path):
     app, port = make_app(DESK), free_port()
     sidecar = serve(app, STRICT, HELD, mcp={"desk": {"url": f"http://127.0.0.1:{port}/mcp"}})

@@ -38,7 +38,8 @@ def tool_server(port, database_url):
             process.kill()
 
 
-@pytest.mark.parametrize("attribution", [pytest.param("serial", marks=pytest.mark.long), "tagged"])
+@pytest.mark.parametrize("attribution", ["serial", "tagged"])
+@pytest.mark.long
 def test_fifty_runs_through_one_pooled_server(make_app, serve, attribution):
     app, port = make_app(FILLED), free_port()
     servers = {"bank": {"url": f"http://127.0.0.1:{port}/mcp"}}

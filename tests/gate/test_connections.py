@@ -90,6 +90,7 @@ def test_every_isolation_level(shop, level):
             connection.execute("select set_balance(1, 1)")
 
 
+@pytest.mark.long
 def test_serializable_clients_that_share_no_rows_do_not_conflict(shop):
     def failures(client):
         failed = 0
@@ -113,6 +114,7 @@ def peak_megabytes(process):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
+@pytest.mark.long
 def test_a_gigabyte_streams_to_a_reader_that_lags(shop):
     before, received = peak_megabytes(shop.sidecar.process), 0
     size = "case n when 1 then 1e8 else 1e5 end::int"

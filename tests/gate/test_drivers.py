@@ -162,6 +162,7 @@ def run(*command, **options):
     return done
 
 
+@pytest.mark.long
 def test_django(url):
     assert "no-overdraft" in run(sys.executable, CLIENTS / "django_client.py", url).stdout
 
@@ -188,6 +189,7 @@ def test_psql(url, cluster):
 
 
 @pytest.mark.parametrize("protocol", ["simple", "extended", "prepared"])
+@pytest.mark.long
 def test_pgbench(url, cluster, tmp_path, protocol):
     def pgbench(*lines):
         (script := tmp_path / "script.sql").write_text("\n".join(lines))

@@ -87,6 +87,7 @@ def by_libpq(options):
 
 
 @pytest.mark.by_version
+@pytest.mark.long
 def test_each_sslmode_means_what_it_means_to_libpq(secure, cluster):
     logins = [secure.url(), secure.url("postgres", "in_the_clear", "pw"), cluster.url()]
     roots = [secure.certificate, secure.stranger, secure.folder / "absent.pem"]
@@ -166,6 +167,7 @@ def test_an_open_listener_needs_a_password():
     assert (done.returncode, "STATEWATCH_PG_PASSWORD" in done.stderr) == (2, True)
 
 
+@pytest.mark.long
 def test_a_server_on_a_unix_socket(serve):
     with Cluster({"unix_socket_directories": "."}) as local:
         app = Application(local, SCHEMA)

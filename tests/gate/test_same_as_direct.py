@@ -194,6 +194,7 @@ HELD = {"expect": [], "ignore": ["*.*"], "mode": "enforce", "commit": "per_run"}
 
 @settings(max_examples=examples(30), phases=[Phase.generate])
 @given(st.lists(batches, min_size=4, max_size=14))
+@pytest.mark.long
 def test_a_held_run_agrees_too(twins, script):
     direct, gated = play(twins, script, **HELD)
     assert gated == direct

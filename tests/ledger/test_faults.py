@@ -187,6 +187,7 @@ def test_lost_replies_neither_double_nor_strand_anything(app, start):
     assert kinds(app) == ["open", "call", "end"]
 
 
+@pytest.mark.long
 def test_a_ledger_that_hangs_is_given_up_on_and_written_to_once(app, start, monkeypatch):
     monkeypatch.setattr(outbox, "_FLUSH_SECONDS", 0.2)
     store = start(app)

@@ -91,9 +91,12 @@ def hold_rows_in_every_way(sidecar, stack, threads):
         (connect(None, True), "update notes set text = '60' where id = 8; select pg_sleep(60)"),
         (connect(sidecar.open("slow"), True), "update notes set text = '60' where id = 9"),
     ]
-    running += [(connect(), "update notes set text = '60' where id = 1") for _ in range(3)]
+    # One of these may get the row in the moment before its own session is ended.
+    queued = [connect() for _ in range(3)]
+    for connection in queued:
+        threads.submit(connection.execute, "update notes set text = '60' where id = 1")
     work = [threads.submit(connection.execute, sql) for connection, sql in running]
-    return [explicit, unprotected], work
+    return [explicit, unprotected, *queued], work
 
 
 @pytest.mark.parametrize("fault", [frozen, pytest.param(cut_off, marks=pytest.mark.long)])

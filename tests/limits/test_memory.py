@@ -122,6 +122,7 @@ def test_what_did_not_change_is_kept_once(make_app, serve, tmp_path, times, obje
     assert formats == {1, 2}
 
 
+@pytest.mark.long
 def test_a_large_held_run_is_entered_whole_and_a_larger_row_is_not_read(app, serve):
     sidecar = serve(app, HELD, STRICT, limits={"commit_bytes": "4MB"})
     run = sidecar.open("held")

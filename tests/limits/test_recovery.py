@@ -209,6 +209,7 @@ def test_the_runs_of_a_killed_sidecar_are_judged_by_another(app, sidecar, other)
     assert sidecar.finish(done) == judged[0]
 
 
+@pytest.mark.long
 def test_an_orphan_waits_for_the_database_to_be_judged(app, sidecar, serve_capped):
     live = EACH.replace("count: {min: 1}", "where: new.id in (select id from notes)")
     doomed = serve_capped(app, live, limits={"lease_seconds": 3})

@@ -92,6 +92,7 @@ def test_a_silent_ledger_alone_is_reconnected(app, cluster, serve_module):
 
 
 @pytest.mark.parametrize("is_dark", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_it_exits_on_sigterm(app, sidecar, proxy, is_dark):
     if sidecar.process.poll() is not None:
         sidecar.start()

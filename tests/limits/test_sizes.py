@@ -27,6 +27,7 @@ def padded(document, size):
     return encoded.replace(b"PAD", b"x" * (size - len(encoded) + 3))
 
 
+@pytest.mark.long
 def test_policy_bytes(sidecar):
     def load(content):
         draft = sidecar.folder / "draft"
@@ -130,6 +131,7 @@ def test_held_transactions(sidecar):
     assert sidecar.metric("statewatch_held_transactions") == 0
 
 
+@pytest.mark.long
 def test_label_values(sidecar):
     for number in range(110):
         sidecar.finish(sidecar.open(model=f"model-{number}"))

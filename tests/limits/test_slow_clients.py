@@ -78,6 +78,7 @@ def test_a_sql_client_may_be_silent_once_it_has_logged_in(sidecar):
         assert pooled.execute("select 1").fetchone() == (1,)
 
 
+@pytest.mark.long
 def test_a_result_that_nobody_reads_waits_in_postgresql(sidecar):
     query = b"select repeat('x', 1 << 20) from generate_series(1, 2000)\0"
     backends = "select wait_event from pg_stat_activity where query like 'select repeat%'"

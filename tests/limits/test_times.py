@@ -79,6 +79,7 @@ def test_held_wait_seconds(sidecar):
     assert (saved(sidecar, held), saved(sidecar, other)) == (0, 1)
 
 
+@pytest.mark.long
 def test_held_seconds(sidecar):
     slow = sidecar.open("whole")
     write(sidecar, slow)

@@ -22,11 +22,12 @@ def sidecar(serve_module, app):
 @pytest.mark.parametrize(
     ("heading", "framework"),
     [
-        pytest.param("OpenAI Agents SDK", "openai_agents", marks=pytest.mark.long),
-        pytest.param("LangChain", "langchain", marks=pytest.mark.long),
+        ("OpenAI Agents SDK", "openai_agents"),
+        ("LangChain", "langchain"),
         ("Pydantic AI", "pydantic_ai"),
     ],
 )
+@pytest.mark.long
 def test_the_agent_is_told_of_a_block_and_its_retry_passes(sidecar, heading, framework):
     page = (ROOT / "docs" / "recipes.md").read_text()
     recipe = re.search(f"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]

@@ -101,6 +101,7 @@ def test_python_sdk_2(sidecar, app, server, mode):
 
 
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
+@pytest.mark.long
 def test_python_sdk_2_under_wrap(app, tmp_path, mode):
     program, *arguments = wrap_command(app, tmp_path, NEVER_SOLVED, *command("desk"))
     target = StdioServerParameters(command=program, args=arguments)

@@ -83,6 +83,7 @@ def is_alive(pid):
 
 
 @pytest.mark.parametrize("goodbye", ["stdin", "sigterm"])
+@pytest.mark.long
 def test_the_process_is_one_run_that_ends_idle(app, wrap, goodbye):
     wrapped = wrap(OWES_A_HOLD, *command("unruly"), flags=["--workflow", goodbye])
     wrapped.call("late", seconds=0, sql="update tickets set status = 'solved' where id = 1")
@@ -107,6 +108,7 @@ def test_a_server_gets_the_gate_as_an_argument_and_its_task_is_overruled(wrap, g
     assert wrapped.close() == 0
 
 
+@pytest.mark.long
 def test_a_call_after_a_quiet_time_begins_a_new_run(app, wrap, tmp_path):
     (tmp_path / "config.yaml").write_text("limits: {idle_seconds: 0.3}")
     flags = ["--workflow", "quiet", "--config", tmp_path / "config.yaml"]
@@ -118,6 +120,7 @@ def test_a_call_after_a_quiet_time_begins_a_new_run(app, wrap, tmp_path):
     assert sorted(run["verdict"] for run in runs_of(app, "quiet")) == ["fail", "pass"]
 
 
+@pytest.mark.long
 def test_noise_large_lines_bad_lines_and_a_death_cost_one_call_each(wrap):
     wrapped = wrap(NEVER_SOLVED, *command("unruly"))
     assert text(wrapped.call("noisy")) == "heard"
@@ -151,6 +154,7 @@ def test_requests_from_a_file_are_all_answered(app, tmp_path):
     assert heard == ["initialize", "notifications/initialized", "inspect"]
 
 
+@pytest.mark.long
 def test_a_server_that_never_comes_up_ends_wrap_with_its_status(app, tmp_path):
     arguments = wrap_command(app, tmp_path, NEVER_SOLVED, sys.executable, "-c", "exit(5)")
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
@@ -158,6 +162,7 @@ def test_a_server_that_never_comes_up_ends_wrap_with_its_status(app, tmp_path):
 
 
 @pytest.mark.programs
+@pytest.mark.long
 def test_postgres_mcp_works_unchanged_and_its_agent_learns_of_a_block(app, wrap):
     program = installed("postgres-mcp/bin/postgres-mcp")
     wrapped = wrap(NEVER_SOLVED, program, flags=["--workflow", "sql"])

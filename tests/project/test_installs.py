@@ -42,10 +42,11 @@ def sources(tmp_path_factory):
     ("python", "source", "beside"),
     [
         ("3.11", "wheel", "oldest"),
-        pytest.param("3.12", "git", "mcp<2", marks=pytest.mark.long),
-        pytest.param("3.13", "wheel", "mcp>=2", marks=pytest.mark.long),
+        ("3.12", "git", "mcp<2"),
+        ("3.13", "wheel", "mcp>=2"),
     ],
 )
+@pytest.mark.long
 def test_an_install_runs_the_demo_and_with_it_serve(sources, tmp_path, python, source, beside):
     wanted = [beside]
     if beside == "oldest":  # each lower bound in pyproject.toml, exactly

@@ -192,6 +192,7 @@ def test_a_run_that_broke_no_rule_fails_if_its_agent_crashed_or_hung(make_app):
     ]
 
 
+@pytest.mark.long
 def test_the_replayed_airline_runs_give_the_benchmarks_figures(corpus):
     with replay(read_corpus(corpus / "airline"), Options()) as [result]:
         [group] = groups("--ledger", result.database.ledger_url, "--min-pass-hat", "4=0.36")

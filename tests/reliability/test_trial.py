@@ -45,6 +45,7 @@ def has_ended(pid):
     return state.strip()[:1] in ("", "Z")
 
 
+@pytest.mark.long
 def test_each_of_20_attempts_starts_from_the_same_rows(arguments, sidecar, tmp_path):
     flags = ("-k", 20, "--model", "m", "--out", tmp_path / "out.jsonl", "--min-pass-hat", "20=1")
     result = statewatch(*arguments(["add 1"] * 3 + ["add 2"], *flags, params={"id": 1}))

@@ -51,6 +51,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.long
 def test_it_reports_the_run_that_differs_from_its_label(folder, pytestconfig):
     command = [sys.executable, "-m", "benchmarks.replay", folder, "--per-run"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)

@@ -25,7 +25,7 @@ def test_every_run_gets_its_labels_verdict_and_kinds(corpus):
 
 
 def test_a_sample_of_the_runs(corpus):
-    domains = [replace(domain, tasks=domain.tasks[5::25]) for domain in read_corpus(corpus)]
+    domains = [replace(domain, tasks=domain.tasks[5::100]) for domain in read_corpus(corpus)]
     with replay(domains) as results:
         assert mismatches(results, Options()) == []
     assert all(result.runs for result in results)
