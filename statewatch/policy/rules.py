@@ -18,6 +18,66 @@ REQUEST = "request"  # the policy that comes with a run
 INTENTS = "run.intents"  # the policy of an intent that is an `expect`, and of `intents: []`
 CLOSED_WORLD = "closed-world"  # the rule of a finding about what no rule selects
 TOOLS = "tools"  # the rule of a finding about a call outside the `tools` list
+# Keywords that stand before a parenthesis, and common functions of their arguments alone.
+_READ_NO_TABLE = frozenset(
+    [
+        "select",
+        "from",
+        "where",
+        "and",
+        "or",
+        "not",
+        "in",
+        "exists",
+        "any",
+        "all",
+        "some",
+        "case",
+        "when",
+        "then",
+        "else",
+        "between",
+        "like",
+        "ilike",
+        "array",
+        "row",
+        "cast",
+        "coalesce",
+        "nullif",
+        "greatest",
+        "least",
+        "extract",
+        "substring",
+        "trim",
+        "position",
+        "numeric",
+        "varchar",
+        "count",
+        "sum",
+        "min",
+        "max",
+        "avg",
+        "bool_and",
+        "bool_or",
+        "lower",
+        "upper",
+        "length",
+        "left",
+        "right",
+        "concat",
+        "replace",
+        "split_part",
+        "starts_with",
+        "abs",
+        "round",
+        "floor",
+        "ceil",
+        "date_trunc",
+        "to_jsonb",
+        "jsonb_array_length",
+        "cardinality",
+    ]
+)
 
 
 def is_glob(pattern: str) -> bool:
@@ -130,7 +190,8 @@ class Rule:
         sql = " ".join(part for expression in self.expressions for part in expression.parts)
         if "current_setting" in sql.lower():
             return False
-        return bool(self.live_tables or re.search(r'[\w"] ?\(', sql))
+        called = re.findall(r'([\w."]+) ?\(', sql.lower())
+        return bool(self.live_tables) or not _READ_NO_TABLE.issuperset(called)
 
     @property
     def reads_calls(self) -> bool:

@@ -18,6 +18,7 @@ from statewatch.runs.live import LiveRun
 from statewatch.runs.ports import Captured, Evidence, Fate, PendingCommit
 from statewatch.runs.readers import RunReader, WithoutLocks
 from statewatch.runs.refusals import Refusal, refusal_of
+from statewatch.runs.sizes import run_too_large
 
 # A run that rewrites the same records over and over is bounded too, at this many times the limit.
 REWRITES = 10
@@ -56,7 +57,7 @@ class Commits:
             if fate is Fate.COMMITTED:
                 if live.hold:
                     live.premises.transaction_kept(rechecked, decision.changes)
-                    await live.premises.add(live.judge, decision.changes, decision.call, judgement)
+                    await self._keep_premise(live, decision, judgement)
                 self._kept(live, _timed(decision, question.captured), judgement)
             elif fate is Fate.UNKNOWN:
                 live.errors.append(COMMIT_UNKNOWN)
@@ -125,6 +126,13 @@ class Commits:
             decision = replace(decision, changes=captured.changes)
         entries = self._context.store.evidence(run, [decision], ended=alone)
         return Evidence(entries, run.id, decision.id)
+
+    async def _keep_premise(self, live: LiveRun, decision: Decision, judgement: Judgement) -> None:
+        room = partial(self._context.sizes.make_room, live.run)
+        if not await live.premises.add(
+            live.judge, decision.changes, decision.call, judgement, room
+        ):
+            live.errors.append(run_too_large(self._context.settings.limits))
 
     def _kept(self, live: LiveRun, decision: Decision, judgement: Judgement) -> None:
         if live.run.origin == "transaction":

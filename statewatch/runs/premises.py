@@ -6,7 +6,7 @@ count against it, as they would not in a plain run. So the premises are looked a
 each of its transactions: one that breaks in between, by a table that it wrote, is its own doing.
 """
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from statewatch.core import jsontext
@@ -48,14 +48,23 @@ class Premises:
         return bool(self._premises)
 
     async def add(
-        self, judge: Judge, changes: Sequence[Change], call: Call | None, judgement: Judgement
-    ) -> None:
-        """Before the changes count among the run's. It asks the database nothing."""
+        self,
+        judge: Judge,
+        changes: Sequence[Change],
+        call: Call | None,
+        judgement: Judgement,
+        make_room: Callable[[int], bool],
+    ) -> bool:
+        """Before the changes count among the run's. False if there is no room for the premise."""
         as_then, guessing = judge.frozen(), Guessing()
         await as_then.again(changes, guessing, call)
+        size = sum(len(param or "") for query in guessing.queries for param in query.params)
+        if not make_room(size):
+            return False
         if guessing.queries:
             known = set(_objections(judgement))
             self._premises.append(_Premise(as_then, changes, call, guessing.queries, known))
+        return True
 
     async def recheck(self, reader: Reader) -> Rechecked:
         return {

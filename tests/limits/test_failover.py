@@ -102,7 +102,9 @@ def test_a_crash_that_loses_an_asynchronous_commit_is_no_pass(app, cluster, side
         admin(app, "checkpoint")
         with sidecar.connect(run) as connection:
             connection.execute("set synchronous_commit = off")
-            connection.execute("insert into notes select max(id) + 1, %s from notes", [run])
+            connection.execute(
+                "insert into notes select coalesce(max(id), 0) + 1, %s from notes", [run]
+            )
             cluster.stop(signal.SIGQUIT)
         cluster.start()
         eventually(lambda: open_again(sidecar) and is_ready(sidecar))

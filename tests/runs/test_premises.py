@@ -2,6 +2,7 @@
 
 import pytest
 
+from statewatch.policy import parse_policies
 from tests.runs.shop import found, write
 
 SCHEMA = """
@@ -112,3 +113,32 @@ def test_a_change_that_has_come_to_need_an_approval_is_rolled_back(desk):
 def test_the_runs_own_later_changes_and_harmless_ones_do_not_count(desk, steps):
     judged = play(desk, steps)
     assert (judged["verdict"], judged["committed"]) == ("pass", True)
+
+
+@pytest.mark.parametrize(
+    ("check", "stale"),
+    [
+        ("right(new.status, 1) in ('x') and abs(new.id) > 0", False),
+        ("is_stuck(new.id)", True),
+        ("mine.abs(new.id) > 0", True),
+        ("exists (select from shipments)", True),
+    ],
+)
+def test_which_rules_are_judged_again(check, stale):
+    [policy] = parse_policies([f'{{name: p, require: [{{table: t, check: "{check}"}}]}}']).policies
+    assert policy.rules[0].can_go_stale == stale
+
+
+def test_what_is_kept_for_that_counts_toward_the_runs_bytes(make_app, serve):
+    rule = "{table: tickets, check: not is_stuck(length(new.status)) is true}"
+    policy = f"{{name: p, mode: enforce, commit: per_run, require: [{rule}]}}"
+    desk = serve(
+        make_app(SCHEMA + "alter table tickets add hits int"), policy, limits={"run_bytes": "1MB"}
+    )
+    desk.app.sql("insert into tickets values (1, repeat('x', 200000), 0)")
+    run = desk.open()
+    for _ in range(6):
+        write(desk, run, "update tickets set hits = hits + 1")
+    judged = desk.finish(run)
+    assert (judged["verdict"], judged["committed"]) == ("error", False)
+    assert "limits.run_bytes" in judged["errors"][0]["message"]
