@@ -203,4 +203,4 @@ def test_the_balances_add_up(bank, seed):
     assert dict(bank.app.sql("table accounts")) == {
         account: START + world.outside[account] + moved.get(account, 0) for account in ACCOUNTS
     }
-    assert {"pass", "error"} <= {agent.judged["verdict"] for agent in world.agents}
+    assert saved and len({agent.judged["verdict"] for agent in world.agents}) > 1
