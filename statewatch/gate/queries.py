@@ -91,9 +91,8 @@ class QueryRun:
     async def _is_malformed(self, sql: bytes) -> bool:
         """PostgreSQL runs nothing of a string with a syntax error, not even what comes before."""
         tx = self._tx
-        if tx.progress.failed:
-            return False
-        in_block = tx.block.now is not Block.IDLE
+        # A transaction that has failed needs no savepoint to protect it, and can have none.
+        in_block = tx.block.now is not Block.IDLE and not tx.progress.failed
         guard = [Step("savepoint statewatch_syntax")] * in_block
         malformed = False
         try:

@@ -8,6 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from statewatch.core.values import parse_record
+from statewatch.gate import wire
 from statewatch.ledger import reading
 from tests.gate import raw
 from tests.support.release import examples
@@ -197,6 +198,15 @@ HELD = {"expect": [], "ignore": ["*.*"], "mode": "enforce", "commit": "per_run"}
 @pytest.mark.long
 def test_a_held_run_agrees_too(twins, script):
     direct, gated = play(twins, script, **HELD)
+    assert gated == direct
+
+
+@pytest.mark.parametrize("run", [{}, HELD], ids=["plain", "held"])
+@pytest.mark.parametrize("last", ["selec 4", "select 4"])
+def test_a_syntax_error_keeps_a_failed_transaction_from_ending(twins, run, last):
+    texts = ["begin; select 1 / 0", f"commit; begin; {last}", "commit"]
+    script = [wire.query(text.encode()) for text in texts]
+    direct, gated = play(twins, script, **run)
     assert gated == direct
 
 
