@@ -32,11 +32,13 @@ class QueryRun:
         transactions = list(_cut(statements, after=ENDS))
         for number, statements_of_one in enumerate(transactions):
             await self._mover.move_for_all(statements_of_one)
-            if number == 0 and len(transactions) > 1 and await self._is_malformed(sql):
-                await self._send([statements[0]._replace(text=sql)], last=False)
-                break
             controlled = self._controlled(statements_of_one)
             pieces = list(_cut(statements_of_one, around=controlled))
+            # In a held run the gate carries out BEGIN too, before PostgreSQL has seen the rest.
+            acts_early = len(transactions) > 1 or (tx.hold is not None and len(pieces) > 1)
+            if number == 0 and acts_early and await self._is_malformed(sql):
+                await self._send([statements[0]._replace(text=sql)], last=False)
+                break
             for piece in pieces:
                 if piece[0].traits.kind in controlled:
                     self._client.write_soon(wire.complete(await tx.control(piece[0])))

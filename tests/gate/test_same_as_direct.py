@@ -210,6 +210,11 @@ def test_a_syntax_error_keeps_a_failed_transaction_from_ending(twins, run, last)
     assert gated == direct
 
 
+def test_a_syntax_error_keeps_a_block_from_beginning_in_a_held_run(twins):
+    direct, gated = play(twins, [wire.query(b"begin; selec 4"), wire.query(b"commit")], **HELD)
+    assert gated == direct
+
+
 def both(twins, *exchanges):
     direct, gated, sidecar = twins
     direct.sql(RESET)
