@@ -47,15 +47,16 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def cluster():
-    with Cluster({"max_connections": "200", "max_prepared_transactions": "2"}) as started:
+    settings = {"max_connections": "200", "max_prepared_transactions": "2", "wal_level": "logical"}
+    with Cluster(settings | {"max_replication_slots": "20", "max_wal_senders": "20"}) as started:
         yield started
 
 
-def _applications(cluster):
+def applications(cluster, kind=Application):
     made = []
 
     def make(schema_sql="", **options):
-        made.append(Application(cluster, schema_sql, **options))
+        made.append(kind(cluster, schema_sql, **options))
         return made[-1]
 
     yield make
@@ -80,7 +81,7 @@ def _sidecars(folder):
 @pytest.fixture
 def make_app(cluster):
     """make_app(schema_sql) gives a new database on which `init` has run."""
-    yield from _applications(cluster)
+    yield from applications(cluster)
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ def serve(make_app, tmp_path):
 
 @pytest.fixture(scope="module")
 def make_module_app(cluster):
-    yield from _applications(cluster)
+    yield from applications(cluster)
 
 
 @pytest.fixture(scope="module")

@@ -69,7 +69,8 @@ class Installation:
     tables: Sequence[str] = ()
     excluded: Sequence[str] = ()
     ungranted: Sequence[str] = ()
-    reset: bool = False  # forget the earlier `tables` and `excluded`
+    kept_identities: Sequence[str] = ()  # for capture from the WAL: not to be made FULL
+    reset: bool = False  # forget the earlier `tables`, `excluded` and `kept_identities`
 
 
 @dataclass(frozen=True)
@@ -137,8 +138,23 @@ def apply(
 
 def plan_install(connection: SyncConnection, wanted: Installation) -> Plan:
     with reading(connection):
-        _check_request(connection, wanted)
+        check_request(connection, wanted)
         return _Planner(connection, wanted).plan()
+
+
+def plan_ledger(connection: SyncConnection, password: str | None) -> Plan:
+    """For a database that holds the ledger and no application."""
+    with reading(connection):
+        _check_version(connection)
+        state, ledger = (
+            schema.read_state(connection),
+            missing_role(connection, LEDGER_ROLE, password),
+        )
+        return Plan(
+            opening=_schema_stages(state, [], ledger, _admitting(connection, LEDGER_ROLE)),
+            migrations=state.due,
+            plain_passwords=takes_no_hashes(connection),
+        )
 
 
 def plan_removal(connection: SyncConnection, role: str) -> Plan:
@@ -162,14 +178,12 @@ class _Planner:
         self._notes = cautions(connection, self._state, wanted.role)
 
     def plan(self) -> Plan:
-        if newer := sorted(set(self._state.applied or ()) - set(schema.migrations())):
-            raise BadInput(
-                f"A newer statewatch set up this database (migration {newer[0]}). Upgrade this one."
-            )
-        agent = self._missing_role(self._role, self._wanted.role_password)
+        connection, wanted = self._connection, self._wanted
+        agent = missing_role(connection, self._role, wanted.role_password)
+        ledger = missing_role(connection, LEDGER_ROLE, wanted.ledger_password)
         earlier, was_managed = self._earlier_choice()
         managed = was_managed or bool(agent)  # `init` created it, and so grants it the tables
-        choice = self._choose(earlier)
+        choice = choose(connection, self._inventory, earlier, wanted, self._notes)
         if managed:
             choice = self._sparing_trails(choice, earlier)
         if managed and self._state.lost_its_rights:
@@ -185,37 +199,17 @@ class _Planner:
             rights += watching.grants(self._inventory, choice, self._role)
         grants = [Stage("the grants", rights)] if rights else []
         self._notes += reading_role.reader_cautions(self._connection)
+        gating = self._gating(choice, managed, is_new=bool(agent))
         return Plan(
-            opening=self._opening(agent, self._gating(choice, managed, is_new=bool(agent))),
+            opening=_schema_stages(self._state, agent, ledger, gating),
             tables=[stage for _, stage in triggers],
             closing=[*grants, *reading_role.preparing_stages(self._connection, self._role)],
             choice=choice,
             migrations=self._state.due,
             notes=self._notes,
-            plain_passwords=self._role_exists("neon_superuser"),
-            refusal=_of_another_owner([table for table, _ in triggers]),
+            plain_passwords=takes_no_hashes(connection),
+            refusal=of_another_owner([table for table, _ in triggers]),
         )
-
-    def _opening(self, agent: list[NewRole], gating: list[str]) -> list[Stage]:
-        state, label = self._state, "the schema statewatch"
-        ledger = self._missing_role(LEDGER_ROLE, self._wanted.ledger_password)
-        rights = schema.public_rights(has_new_objects=bool(state.due) or state.lost_its_rights)
-        if state.applied is None:
-            statements = schema.creation(state.keeper)
-            for name in state.due:
-                statements += schema.migration(name, state.keeper)
-            return [Stage(label, [*statements, *gating, rights], agent + ledger)]
-        # Sidecars are using these tables, so each migration lets go of its locks before the next.
-        stages = [
-            Stage(name, [*schema.migration(name, state.keeper), rights]) for name in state.due
-        ]
-        stages.append(Stage(label, [*gating, rights, *schema.ledger_rights()], agent))
-        forget = ["delete from statewatch.granted;"] if state.lost_its_rights else []
-        first = stages[0]
-        stages[0] = replace(
-            first, statements=[*forget, *first.statements], roles=[*first.roles, *ledger]
-        )
-        return stages
 
     def _gating(self, choice: TableChoice, managed: bool, *, is_new: bool) -> list[str]:
         role = self._role
@@ -227,9 +221,7 @@ class _Planner:
             statements.append(statement("delete from statewatch.granted where role = {};", role))
         if self._connection.execute(_GUARD_IS_OFF).rowcount:
             statements.append("alter table statewatch.unjudged enable always trigger commit_guard;")
-        [(database,)] = self._connection.execute("select current_database()")
-        names = map(Name, (database, role, LEDGER_ROLE))
-        return [*statements, statement("grant connect on database {} to {}, {};", *names)]
+        return [*statements, *_admitting(self._connection, role, LEDGER_ROLE)]
 
     def _earlier_choice(self) -> tuple[TableChoice, bool]:
         """What an earlier `init` was told, and whether it created the role."""
@@ -246,30 +238,9 @@ class _Planner:
         starts_anew = not is_gated and bool(wanted.schemas or wanted.tables)  # after --remove
         if wanted.reset or starts_anew:
             globs = [glob for glob in globs if glob.flag == "no-grant"]
-        existing = self._existing_schemas()
+        existing = existing_schemas(connection)
         kept = [] if starts_anew else [name for name in schemas if name in existing]
         return TableChoice().adding(kept, globs), managed
-
-    def _choose(self, earlier: TableChoice) -> TableChoice:
-        wanted = self._wanted
-        choice = earlier.adding(wanted.schemas)
-        given = [(text, TableGlob.parse("exclude", text)) for text in wanted.excluded]
-        given += [(text, TableGlob.parse("no-grant", text)) for text in wanted.ungranted]
-        for text, glob in given:
-            choice = choice.adding(globs=[glob])
-            if not any(glob.matches(*item.root) for item in self._inventory):
-                self._notes.append(
-                    f"--{glob.flag} {text} matches no table yet. Partitions go by their parent's "
-                    "name."
-                )
-        choice = watching.with_tables(choice, self._inventory, wanted.tables)
-        choice = choice if choice.schemas else choice.adding(["public"])
-        if missing := sorted(set(choice.schemas) - self._existing_schemas()):
-            raise BadInput(
-                f'Nothing was changed: there is no schema "{missing[0]}". Name the '
-                "application's schemas with --schema."
-            )
-        return choice
 
     def _sparing_trails(self, choice: TableChoice, earlier: TableChoice) -> TableChoice:
         """The choice with a --no-grant for each audit trail."""
@@ -296,24 +267,92 @@ class _Planner:
             if name in used or name not in filled
         ]
 
-    def _missing_role(self, name: str, given: str | None) -> list[NewRole]:
-        if self._role_exists(name):
-            return []
-        password = given or secrets.token_urlsafe(24)
-        verifier = self._connection.pgconn.encrypt_password(
-            password.encode(errors="surrogateescape"), name.encode(), b"scram-sha-256"
+
+def _schema_stages(
+    state: SchemaState, agent: list[NewRole], ledger: list[NewRole], gating: list[str]
+) -> list[Stage]:
+    """They create the roles, and the schema statewatch or what is new in it."""
+    if newer := sorted(set(state.applied or ()) - set(schema.migrations())):
+        raise BadInput(
+            f"A newer statewatch set up this database (migration {newer[0]}). Upgrade this one."
         )
-        return [NewRole(name, password, not given, verifier.decode())]
+    label = "the schema statewatch"
+    rights = schema.public_rights(has_new_objects=bool(state.due) or state.lost_its_rights)
+    if state.applied is None:
+        statements = schema.creation(state.keeper)
+        for name in state.due:
+            statements += schema.migration(name, state.keeper)
+        return [Stage(label, [*statements, *gating, rights], agent + ledger)]
+    # Sidecars are using these tables, so each migration lets go of its locks before the next.
+    stages = [Stage(name, [*schema.migration(name, state.keeper), rights]) for name in state.due]
+    stages.append(Stage(label, [*gating, rights, *schema.ledger_rights()], agent))
+    forget = ["delete from statewatch.granted;"] if state.lost_its_rights else []
+    first = stages[0]
+    stages[0] = replace(
+        first, statements=[*forget, *first.statements], roles=[*first.roles, *ledger]
+    )
+    return stages
 
-    def _role_exists(self, name: str) -> bool:
-        found = self._connection.execute("select from pg_roles where rolname = %s", [name])
-        return bool(found.rowcount)
 
-    def _existing_schemas(self) -> set[str]:
-        return {name for (name,) in self._connection.execute("select nspname from pg_namespace")}
+def _admitting(connection: SyncConnection, *roles: str) -> list[str]:
+    [(database,)] = connection.execute("select current_database()")
+    return [
+        statement("grant connect on database {} to {};", Name(database), Name(role))
+        for role in roles
+    ]
 
 
-def _of_another_owner(tables: Sequence[InventoryItem]) -> str | None:
+def choose(
+    connection: SyncConnection,
+    inventory: Sequence[InventoryItem],
+    earlier: TableChoice,
+    wanted: Installation,
+    notes: list[str],
+) -> TableChoice:
+    """The earlier choice with what is wanted now. It adds to `notes`."""
+    choice = earlier.adding(wanted.schemas)
+    given = [(text, TableGlob.parse("exclude", text)) for text in wanted.excluded]
+    given += [(text, TableGlob.parse("no-grant", text)) for text in wanted.ungranted]
+    given += [(text, TableGlob.parse("keep-identity", text)) for text in wanted.kept_identities]
+    for text, glob in given:
+        choice = choice.adding(globs=[glob])
+        if not any(glob.matches(*item.root) for item in inventory):
+            notes.append(
+                f"--{glob.flag} {text} matches no table yet. Partitions go by their parent's name."
+            )
+    choice = watching.with_tables(choice, inventory, wanted.tables)
+    choice = choice if choice.schemas else choice.adding(["public"])
+    if missing := sorted(set(choice.schemas) - existing_schemas(connection)):
+        raise BadInput(
+            f'Nothing was changed: there is no schema "{missing[0]}". Name the '
+            "application's schemas with --schema."
+        )
+    return choice
+
+
+def missing_role(connection: SyncConnection, name: str, given: str | None) -> list[NewRole]:
+    if role_exists(connection, name):
+        return []
+    password = given or secrets.token_urlsafe(24)
+    verifier = connection.pgconn.encrypt_password(
+        password.encode(errors="surrogateescape"), name.encode(), b"scram-sha-256"
+    )
+    return [NewRole(name, password, not given, verifier.decode())]
+
+
+def role_exists(connection: SyncConnection, name: str) -> bool:
+    return bool(connection.execute("select from pg_roles where rolname = %s", [name]).rowcount)
+
+
+def takes_no_hashes(connection: SyncConnection) -> bool:
+    return role_exists(connection, "neon_superuser")
+
+
+def existing_schemas(connection: SyncConnection) -> set[str]:
+    return {name for (name,) in connection.execute("select nspname from pg_namespace")}
+
+
+def of_another_owner(tables: Sequence[InventoryItem]) -> str | None:
     for table in tables:
         if not table.is_mine:
             return (
@@ -324,12 +363,15 @@ def _of_another_owner(tables: Sequence[InventoryItem]) -> str | None:
     return None
 
 
-def _check_request(connection: SyncConnection, wanted: Installation) -> None:
-    [(version, me)] = connection.execute(
-        "select current_setting('server_version_num')::integer, session_user"
-    )
+def _check_version(connection: SyncConnection) -> None:
+    [(version,)] = connection.execute("select current_setting('server_version_num')::integer")
     if version < 150000:
         raise BadInput("statewatch needs PostgreSQL 15 or later.")
+
+
+def check_request(connection: SyncConnection, wanted: Installation) -> None:
+    _check_version(connection)
+    [(me,)] = connection.execute("select session_user")
     _check_name("--role", wanted.role)
     if wanted.role in (me, LEDGER_ROLE):
         why = "writes the ledger" if wanted.role == LEDGER_ROLE else "--database logs in as"

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 from statewatch.core.errors import BadInput
 
-GlobFlag = Literal["table", "exclude", "no-grant"]
+GlobFlag = Literal["table", "exclude", "no-grant", "keep-identity"]
 
 _HALF = r'"(?:[^"]|"")+"|[^".]+'
 _GLOB = re.compile(rf"(?:({_HALF})\.)?({_HALF})")

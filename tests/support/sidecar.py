@@ -66,6 +66,7 @@ class Sidecar:
             "pg_listen": f"127.0.0.1:{self.pg_port}",
             "http_listen": f"127.0.0.1:{self.http_port}",
             "metrics_listen": f"127.0.0.1:{self.metrics_port}",
+            **getattr(app, "settings", {}),
             **config,
         }
         self.config_file = folder / "statewatch.yaml"
