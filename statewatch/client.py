@@ -88,11 +88,14 @@ class Client:
         ignore: Sequence[str] | None = None,
         mode: Literal["observe", "enforce"] | None = None,
         commit: Literal["per_transaction", "per_run"] | None = None,
+        settle_seconds: float | None = None,
     ) -> "RunBlock":
         """Open a run for a block. It ends `completed`, or `error` if the block raises."""
         body: Document = {"workflow": workflow, "id": id, "params": dict(params or {})}
         body |= {"task": task, "model": model, "outside_tools": outside_tools}
         body |= _given(intents=intents, metadata=metadata)
+        if settle_seconds is not None:
+            body["settle_seconds"] = settle_seconds
         policy = {"expect": expect, "ignore": ignore, "mode": mode, "commit": commit}
         return RunBlock(self, ("POST", "/v1/runs", {**body, **policy, "rehearse": rehearse}), True)
 
@@ -223,6 +226,10 @@ class _RunBase:
         self.result = result
         return result
 
+    def _until_settled(self, usual: httpx.Timeout) -> httpx.Timeout:
+        longer = usual.read and usual.read + float(self.result.get("settle_seconds", 0))
+        return httpx.Timeout(usual.connect, read=longer)
+
     def _call_path(self, call: Call) -> str:
         return f"{self._path}/calls/{quote(call.id, safe='')}/finish"
 
@@ -285,11 +292,12 @@ class Run(_RunBase):
         cost_usd: Decimal | float | None = None,
         intents: GivenIntents | None = None,
         messages: Sequence[Any] | None = None,
+        wait: bool = True,
     ) -> Document:
-        body = {"ending": ending, "reply": reply, "cost_usd": cost_usd, **_given(intents=intents)}
-        if messages:
-            body["messages"] = _plain(messages)
-        return self._keep(_send(self._http, "POST", f"{self._path}/finish", body))
+        """Without `wait`, a run with `settle_seconds` has no verdict yet; `get` has it later."""
+        body = _finishing(ending, reply, cost_usd, intents, messages, wait)
+        path, timeout = f"{self._path}/finish", self._until_settled(self._http.timeout)
+        return self._keep(_send(self._http, "POST", path, body, timeout))
 
 
 class AsyncRun(_RunBase):
@@ -349,11 +357,25 @@ class AsyncRun(_RunBase):
         cost_usd: Decimal | float | None = None,
         intents: GivenIntents | None = None,
         messages: Sequence[Any] | None = None,
+        wait: bool = True,
     ) -> Document:
-        body = {"ending": ending, "reply": reply, "cost_usd": cost_usd, **_given(intents=intents)}
-        if messages:
-            body["messages"] = _plain(messages)
-        return self._keep(await _send_async(self._http, "POST", f"{self._path}/finish", body))
+        body = _finishing(ending, reply, cost_usd, intents, messages, wait)
+        path, timeout = f"{self._path}/finish", self._until_settled(self._http.timeout)
+        return self._keep(await _send_async(self._http, "POST", path, body, timeout))
+
+
+def _finishing(
+    ending: Ending,
+    reply: str | None,
+    cost_usd: Decimal | float | None,
+    intents: GivenIntents | None,
+    messages: Sequence[Any] | None,
+    wait: bool,
+) -> Document:
+    body = {"ending": ending, "reply": reply, "cost_usd": cost_usd, **_given(intents=intents)}
+    if messages:
+        body["messages"] = _plain(messages)
+    return body if wait else {**body, "wait": False}
 
 
 def _given(
@@ -383,16 +405,27 @@ def _started(call: Document) -> Call:
     return Call(call)
 
 
-def _send(http: httpx.Client, method: str, path: str, body: Any = None) -> Document:
+def _send(
+    http: httpx.Client,
+    method: str,
+    path: str,
+    body: Any = None,
+    timeout: httpx.Timeout | None = None,
+) -> Document:
     with _reaching(http.base_url):
-        return _read(http.request(method, path, **_content(body)))
+        return _read(http.request(method, path, timeout=timeout or http.timeout, **_content(body)))
 
 
 async def _send_async(
-    http: httpx.AsyncClient, method: str, path: str, body: Any = None
+    http: httpx.AsyncClient,
+    method: str,
+    path: str,
+    body: Any = None,
+    timeout: httpx.Timeout | None = None,
 ) -> Document:
     with _reaching(http.base_url):
-        return _read(await http.request(method, path, **_content(body)))
+        sending = http.request(method, path, timeout=timeout or http.timeout, **_content(body))
+        return _read(await sending)
 
 
 def _content(body: Any) -> Document:

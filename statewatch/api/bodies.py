@@ -20,6 +20,7 @@ from starlette.requests import Request
 
 from statewatch.core import jsontext
 from statewatch.core.errors import BadInput, LimitExceeded
+from statewatch.policy.schema import SettleSeconds
 from statewatch.runs.intents import LONGEST_VALUE, MOST_KEYS
 from statewatch.runs.opening import RUN_ID
 
@@ -115,6 +116,8 @@ class OpenRun(Body):
     """The `model` label."""
     rehearse: StrictBool = False
     """Hold the run in one transaction, judge it and roll it back."""
+    settle_seconds: SettleSeconds = 0
+    """How long writes still count after `finish`, unless a policy asks for longer."""
     outside_tools: list[NameField] | None = None
     """Globs. When given, other tools that act outside the database are refused."""
     expect: list[EffectField] | None = None
@@ -199,6 +202,8 @@ class FinishRun(Body):
     """They replace the run's before it is judged."""
     messages: list[dict[str, Any]] = []
     """Appended to the dialogue before the run is judged."""
+    wait: StrictBool = True
+    """False answers at once if the run has `settle_seconds`; `GET` has the verdict later."""
     cost_usd: Annotated[Decimal, Field(ge=0, le=10**12, decimal_places=100)] | None = None
 
 

@@ -195,6 +195,8 @@ class RunAnswer(_Answer):
     calls: list[CallAnswer]
     decisions: list[DecisionAnswer]
     messages: list[UtteranceAnswer]
+    settle_seconds: float
+    """How long writes still count after `finish`. Meanwhile it has an `ending` and no verdict."""
     dialogue_cut: bool
     """Whether `messages` went past `limits.dialogue_bytes`, or its spans were incomplete."""
 

@@ -74,6 +74,7 @@ class RunApi:
             outside_tools=body.outside_tools,
             intents=body.intents,
             metadata=body.metadata,
+            settle_seconds=body.settle_seconds,
         )
         run = await self.runs.open(wanted)
         document = run_document(run, self.runs.redaction)
@@ -111,6 +112,7 @@ class RunApi:
             body.cost_usd,
             said=read_messages(body.messages),
             intents=body.intents,
+            wait=body.wait,
         )
         return self._run(run)
 

@@ -170,6 +170,7 @@ def _lazy_run_document(run: Run, redaction: Redaction, *, parsed: bool) -> Docum
         "task": run.task,
         "model": run.model,
         "rehearse": run.rehearse,
+        "settle_seconds": run.settle_seconds,
         "policies": run.policies,
         "policy_digest": run.policy_digest,
         "trace_id": run.trace_id,

@@ -28,6 +28,7 @@ Speaker = Literal["system", "user", "assistant", "tool"]
 WarningKind = Literal["gate_unused", "unprobed_tool", "unread_failure"]
 
 UNATTRIBUTED = "unattributed"
+LONGEST_SETTLE_SECONDS = 3600
 CALL_MARK = "[call "  # how an utterance that is a tool call begins
 # The released name of this decision and outcome. Everywhere else, "held" is said of a run that
 # is kept in one transaction.
@@ -262,6 +263,8 @@ class Run:
     policy_digest: str = ""  # of the policies that apply, as one set
     traceparent: str | None = None
     started_at: datetime = field(default_factory=now)
+    # How long writes still count after `finish`: the most that its request or a policy asks for.
+    settle_seconds: float = 0
 
     metadata: dict[str, str] = field(default_factory=dict)
     intent_lists: list[IntentList] = field(default_factory=list)  # each replaces the one before

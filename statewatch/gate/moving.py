@@ -138,7 +138,7 @@ class Mover:
         if (traits.kind is Nature.OUTSIDE and not in_block) or is_only_session_lock(traits):
             return None
         live = self._attribution.place_anew(self._tx.progress.claim)
-        return live if live and live.hold and live.is_open else None
+        return live if live and live.hold and live.takes_writes else None
 
     async def _is_free(self, *, tell: bool) -> bool:
         """Whether it can move. If it may have written or locked something, the server is asked."""

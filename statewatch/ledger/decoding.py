@@ -221,6 +221,7 @@ def _each(kind: type[_Value], documents: Iterable[Document] | None) -> list[_Val
 def _run(document: Document) -> Run:
     fields = _fields(Run, document)
     fields["started_at"] = datetime.fromisoformat(document["started_at"])
+    fields["settle_seconds"] = float(document.get("settle_seconds", 0))
     run = Run(**fields)
     run.committed = not (run.per_run or run.rehearse)
     return run
@@ -230,6 +231,7 @@ def _amend(run: Run, document: Document) -> None:
     """Take over what may have changed since the run was opened."""
     run.metadata = document.get("metadata", {})
     run.policies = document.get("policies", run.policies)
+    run.settle_seconds = float(document.get("settle_seconds", run.settle_seconds))
     run.policy_digest = document.get("policy_digest", run.policy_digest)
 
 

@@ -267,6 +267,8 @@ class Encoder:
             document["intents"] = self._intent_lists(run, since=0)
         if run.request is not None:
             document["request"] = self._redaction.request(run.request)
+        if run.settle_seconds:
+            document["settle_seconds"] = run.settle_seconds
         for name in ("task", "model", "traceparent", "rehearse", "per_run"):
             if (value := getattr(run, name)) is not None and value is not False:
                 document[name] = value

@@ -144,6 +144,7 @@ class _Builder:
             source=lambda: document,
             mode=spec.mode,
             commit=spec.commit,
+            settle_seconds=spec.settle_seconds,
             workflows=tuple(spec.workflows),
             params=_BUILT_IN_PARAMS | spec.params,
             defines={key.partition("(")[0].strip(): key for key in spec.define},

@@ -217,6 +217,7 @@ class Policy:
     source: Callable[[], YamlDocument]  # a request's is made only if someone asks for it
     mode: Mode = "observe"
     commit: Commit = "per_transaction"
+    settle_seconds: float = 0
     workflows: tuple[str, ...] = ()  # empty for every run
     params: Mapping[str, str] = field(default_factory=dict)  # name -> PostgreSQL type
     defines: Mapping[str, str] = field(default_factory=dict)  # name -> its key in the document

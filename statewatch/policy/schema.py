@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
+from statewatch.core.model import LONGEST_SETTLE_SECONDS
 from statewatch.core.records import Op
 
 Mode = Literal["observe", "enforce"]
@@ -38,6 +39,12 @@ def _at_most(value: Any) -> Any:
     return value if isinstance(value, dict) else {"max": value}
 
 
+def _seconds(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a number of seconds")
+    return value
+
+
 def _entries(value: Any) -> Any:
     return [] if value is None else value
 
@@ -51,6 +58,9 @@ NameText = Annotated[str, Field(min_length=1, max_length=200)]
 Sql = Annotated[Text, WithJsonSchema({"type": ["string", "boolean", "number"]})]
 Names = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=Text | list[Text])]
 Ops = Annotated[list[Op], BeforeValidator(_ops, json_schema_input_type=Op | list[Op])]
+SettleSeconds = Annotated[
+    float, Field(ge=0, le=LONGEST_SETTLE_SECONDS, allow_inf_nan=False), BeforeValidator(_seconds)
+]
 Entries = Annotated[list[_Item], BeforeValidator(_entries)]
 Pairs = Annotated[dict[str, _Item], BeforeValidator(_pairs)]
 
@@ -146,6 +156,8 @@ class PolicySpec(_Spec):
     """`observe` records and flags; `enforce` also refuses."""
     commit: Commit = "per_transaction"
     """`per_run` holds the whole run in one transaction, if the policy enforces."""
+    settle_seconds: SettleSeconds = 0
+    """How long writes still count after `finish`, so that background jobs can land."""
     params: Pairs[Text] = {}
     """The run's params that SQL uses as `:name`, each with its PostgreSQL type."""
     ignore: Names = []

@@ -37,6 +37,10 @@ class PolicySet:
         return frozenset(name for policy in self.policies for name in policy.workflows)
 
     @cached_property
+    def settle_seconds(self) -> float:
+        return max((policy.settle_seconds for policy in self.policies), default=0)
+
+    @cached_property
     def rulebooks(self) -> tuple[Rulebook, ...]:
         return (Rulebook(self.policies),) if self.policies else ()
 

@@ -43,6 +43,8 @@ class Context:
     policies: PolicySet = field(default_factory=PolicySet)
     # Begins a held run's transaction. None where no SQL passes a gate.
     new_hold: Callable[[], HeldTransaction] | None = None
+    # False where runs are only played, so that there is nothing to wait for after `finish`.
+    has_background_work: bool = True
 
     def __post_init__(self) -> None:
         self.sizes = Sizes(self.settings.limits)
@@ -89,6 +91,7 @@ class Context:
         live = LiveRun(run, loaded or self.policies, judge, self.enforcing(policies))
         run.policies = [policy.name for policy in policies.policies]
         run.policy_digest = policies.digest
+        _allow_for_settling(run, policies)
         for stated in run.intent_lists:
             self.follow(live, stated)
         return live
@@ -100,6 +103,7 @@ class Context:
         live.enforcing = self.enforcing(policies)
         run.policies = list(dict.fromkeys(policy.name for policy in policies.policies))
         run.policy_digest = policies.digest
+        _allow_for_settling(run, policies)
 
     def _catalog(self) -> Catalog:
         return self.database.catalog
@@ -145,3 +149,9 @@ class Context:
     def dropped(self, run: Run) -> None:
         for listener in self.listeners:
             listener.run_dropped(run)
+
+
+def _allow_for_settling(run: Run, policies: PolicySet) -> None:
+    """It never shrinks: the jobs of an intent that was withdrawn may still be on their way."""
+    if run.is_whole_job:
+        run.settle_seconds = max(run.settle_seconds, policies.settle_seconds)

@@ -20,7 +20,8 @@ class Phase(enum.IntEnum):
     """A run goes through these in order."""
 
     OPEN = enum.auto()  # it takes calls and commits
-    ENDING = enum.auto()  # it has its ending; commits under way are finished, then it is judged
+    SETTLING = enum.auto()  # it has its ending and takes no calls, but commits still count
+    ENDING = enum.auto()  # commits under way are finished, then it is judged
     ENDED = enum.auto()  # this sidecar is done with it
 
 
@@ -35,7 +36,9 @@ class LiveRun:
         # The names of the policies that may refuse.
         self.enforcing = enforcing
         self.phase = Phase.OPEN
-        # Once it is past OPEN: the work that gives it its verdict.
+        # Set when it reaches ENDING.
+        self.settled = asyncio.Event()
+        # From then on: the work that gives it its verdict.
         self.conclusion: asyncio.Task[Run] | None = None
         # The one transaction of a `per_run` run or a rehearsal.
         self.hold: HeldTransaction | None = None
@@ -73,9 +76,13 @@ class LiveRun:
         return self.phase is Phase.OPEN
 
     @property
+    def takes_writes(self) -> bool:
+        return self.phase <= Phase.SETTLING
+
+    @property
     def takes_dialogue(self) -> bool:
         """Whether what is said now is still in time for its verdict."""
-        return self.is_open
+        return self.takes_writes
 
     @property
     def busy(self) -> bool:

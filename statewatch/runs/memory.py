@@ -145,5 +145,6 @@ def engine_in_memory(
         redaction or Redaction(),
         policies=policies,
         new_hold=lambda: _PlayedHold(database.reader),
+        has_background_work=False,
     )
     return Runs(context)

@@ -30,6 +30,7 @@ class RunRequest:
     outside_tools: Sequence[str] | None = None  # if given, other tools with outside effects fail
     intents: Any = None  # this and `metadata` are as they were given, and yet to be checked
     metadata: Any = None
+    settle_seconds: float = 0
 
 
 def prepare(
@@ -55,6 +56,7 @@ def prepare(
         request.rehearse,
         request=request.request,
         traceparent=valid_traceparent(request.traceparent),
+        settle_seconds=request.settle_seconds,
     )
     if request.metadata is not None:
         run.metadata = merged_metadata({}, request.metadata)

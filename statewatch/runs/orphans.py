@@ -31,6 +31,10 @@ async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) ->
         await endings.return_approvals(context, run)
     elif run.errors:
         pass  # it could not be loaded whole
+    elif run.settle_seconds > context.settings.limits.lease_seconds:
+        judgement.errors.append(
+            Unjudged("its sidecar died, and its jobs may still be on their way")
+        )
     elif _has_hashes(run):
         judgement.errors.append(Unjudged("its sidecar died, and the ledger has it redacted"))
     elif run.is_whole_job:

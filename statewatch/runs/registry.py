@@ -72,11 +72,11 @@ class Registry:
     async def find_or_open(
         self, run_id: str, workflow: str | None, traceparent: str | None = None
     ) -> LiveRun | Run:
-        """The open run with this id, opened now if nobody has; or the run, if it has ended."""
+        """The run with this id, opened now if nobody has. It is live while writes count in it."""
         while opening := self._opening.get(run_id):
             await opening.wait()
         if live := self._live.get(run_id):
-            return live if live.is_open else live.run
+            return live if live.takes_writes else live.run
         if run_id in self._recent:
             return self._recent[run_id].run
         request = RunRequest(workflow or DEFAULT_WORKFLOW, run_id, traceparent=traceparent)

@@ -66,7 +66,7 @@ class Runs:
             vetoed |= resolution is doubts.Resolution.BLOCKED
             if resolution is doubts.Resolution.NOBODYS:
                 live, objection = self._writes.nobodys()
-            elif not live.is_open:  # it has ended while the doubt was weighed
+            elif not live.takes_writes:  # it has ended while the doubt was weighed
                 live, objection = await self._writes.destination(claim, in_held_run=False)
         calls = self.attribution.calls_of(live, claim)
         if objection:
@@ -101,7 +101,7 @@ class Runs:
     ) -> Run:
         """The run of an MCP call: an open one, a new implicit one, or one for this call alone."""
         if run_id:
-            found = await self.registry.find_or_open(run_id, workflow, traceparent)
+            found = await self._run_of_call(run_id, workflow, traceparent)
             if isinstance(found, LiveRun):
                 return found.run
             live = self._heir_of(found, traceparent)
@@ -156,10 +156,10 @@ class Runs:
         return run
 
     async def check(self, run_id: str) -> Run:
-        run = await self.get(run_id)
-        if run.ending:
-            return run
-        return await endings.judged_now(self.context, self._open_run(run_id))
+        live = self.registry.get(run_id)
+        if live and live.takes_writes:
+            return await endings.judged_now(self.context, live)
+        return await self.get(run_id)
 
     async def finish(
         self,
@@ -170,14 +170,18 @@ class Runs:
         *,
         said: Sequence[Said] = (),
         intents: Any = None,
+        wait: bool = True,
     ) -> Run:
+        """Without `wait`, a run that has to settle comes back with no verdict yet."""
         live = self.registry.get(run_id)
         if live and live.is_open:
             if intents is not None and state_intents(self.context, live, intents):
                 self.context.store.note_params(live.run)
             dialogues.add_messages(self.context, live, said)
             live.run.reply, live.run.cost_usd = reply, cost_usd
-            self.end(live, ending)
+            self._settle(live, ending)
+        if live and wait:
+            await live.settled.wait()
         return await self.get(run_id)
 
     def end(self, live: LiveRun, ending: Ending) -> None:
@@ -252,7 +256,7 @@ class Runs:
         """
         found: LiveRun | Run | None = None
         if run_id and (opens or self.registry.get(run_id)):
-            found = await self.registry.find_or_open(run_id, workflow, traceparent)
+            found = await self._run_of_call(run_id, workflow, traceparent)
         if isinstance(found, LiveRun):
             live = found
         else:
@@ -313,6 +317,12 @@ class Runs:
             raise Conflict(f"Run {run_id} has ended.")
         return live
 
+    async def _run_of_call(
+        self, run_id: str, workflow: str | None, traceparent: str | None
+    ) -> LiveRun | Run:
+        found = await self.registry.find_or_open(run_id, workflow, traceparent)
+        return found.run if isinstance(found, LiveRun) and not found.is_open else found
+
     def _heir_of(self, ended: Run, traceparent: str | None) -> LiveRun:
         if reason := self.context.bars_late_work(ended):
             raise Conflict(reason)
@@ -333,12 +343,20 @@ class Runs:
             self.registry.remove(live)
             self.context.dropped(live.run)
 
+    def _settle(self, live: LiveRun, ending: Ending) -> None:
+        if not (live.run.settle_seconds and self.context.has_background_work):
+            self.end(live, ending)
+            return
+        live.phase, live.run.ending = Phase.SETTLING, ending
+        asyncio.get_running_loop().call_later(live.run.settle_seconds, self.end, live, ending)
+
     def _begin_ending(
         self, live: LiveRun, ending: Ending, work: Callable[[LiveRun], Coroutine[Any, Any, Run]]
     ) -> None:
-        if live.is_open:
-            live.phase, live.run.ending = Phase.ENDING, ending
+        if live.takes_writes:
+            live.phase, live.run.ending = Phase.ENDING, live.run.ending or ending
             live.conclusion = asyncio.create_task(work(live))
+            live.settled.set()
 
     async def _conclude(self, live: LiveRun) -> Run:
         run = live.run

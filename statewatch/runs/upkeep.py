@@ -5,8 +5,12 @@ import time
 from contextlib import suppress
 
 from statewatch.core.errors import Unavailable
+from statewatch.core.model import Unjudged
+from statewatch.runs.live import LiveRun, Phase
 from statewatch.runs.orphans import end_orphan
 from statewatch.runs.service import Runs
+
+_CUT_SHORT = Unjudged("its sidecar stopped before its `settle_seconds` had passed")
 
 
 async def end_quiet_runs(runs: Runs) -> None:
@@ -20,7 +24,8 @@ async def end_quiet_runs(runs: Runs) -> None:
                 runs.calls.finish(
                     call, is_error=True, error=error, outcome="transient", unanswered=True
                 )
-        if not live.busy and time.monotonic() - live.last_active > limits.idle_seconds:
+        is_idle = time.monotonic() - live.last_active > limits.idle_seconds
+        if is_idle and not live.busy and not _is_settling(live):
             runs.end(live, "abandoned" if live.run.origin == "api" else "idle")
 
 
@@ -34,15 +39,26 @@ async def end_orphans(runs: Runs) -> None:
 
 
 async def drain(runs: Runs) -> None:
-    """Let the calls in flight finish, then end every run; held ones roll back."""
+    """Let calls finish and runs settle, then end every run; held ones that are open roll back."""
     runs.draining = True
     deadline = time.monotonic() + runs.context.settings.limits.drain_seconds
-    while runs.active_calls() and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        if not (runs.active_calls() or any(map(_is_settling, runs.registry.all()))):
+            break
         await asyncio.sleep(0.02)
     for live in runs.registry.all():
+        if _is_settling(live):
+            live.errors.append(_CUT_SHORT)
         # Nobody finishes an implicit run, and a rollout must not hide its silent failure.
         quiet = live.run.origin == "implicit" and not live.unfinished
         runs.end(live, "idle" if quiet else "abandoned")
     endings = [live.conclusion for live in runs.registry.all() if live.conclusion]
     if endings:  # what an outage keeps from ending in time, the next sidecar ends from the ledger
         await asyncio.wait(endings, timeout=runs.context.settings.limits.judge_seconds + 5)
+
+
+def _is_settling(live: LiveRun) -> bool:
+    """Whether its background jobs still have time to land."""
+    if live.is_open:
+        return time.monotonic() - live.last_active < live.run.settle_seconds
+    return live.phase is Phase.SETTLING

@@ -32,7 +32,7 @@ class Writes:
             if objection := self._context.bars_late_work(found):
                 return Destination(self._lone_write(), objection)
             live = self._context.heir_of(found, "transaction")
-        elif not found.is_open:
+        elif not found.takes_writes:
             if found.enforcing or found.run.per_run:
                 objection = f"Its run, {found.run.id}, ended before it committed."
                 return Destination(self._lone_write(), objection)
