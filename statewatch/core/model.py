@@ -235,6 +235,16 @@ class Review:
     output_tokens: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Erasure:
+    """Who had a run's personal data removed from the ledger, and what is known of its rows."""
+
+    by: str
+    reason: str
+    at: datetime
+    changes: Sequence[Mapping[str, Any]]  # its net changes, as `table`, `op` and `records`
+
+
 @dataclass(slots=True, eq=False)
 class IntentList:
     """What the customer wants, as it was stated at one time."""
@@ -284,6 +294,7 @@ class Run:
     warnings: list[RunWarning] = field(default_factory=list)
     committed: bool = True  # whether `changes` are in the database
     review: Review | None = None  # the latest
+    erased: Erasure | None = None  # then it has no rows, values or texts, whatever it did
 
     @property
     def intents(self) -> Sequence[Mapping[str, Any]] | None:
