@@ -20,6 +20,8 @@ from statewatch.policy.checking import check_against
 from statewatch.review.prompt import read_instructions
 from statewatch.review.reviewer import review_warning
 
+_GATE_CONNECTIONS = 8  # the catalog's, three for rules, three of the watchman, and a tool server's
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -50,6 +52,7 @@ async def _database(database: ApplicationDatabase) -> tuple[list[Diagnosis], boo
             cursor = await connection.execute("select current_database(), session_user")
             [(name, role)] = await cursor.fetchall()
             troubles = await checks.service_problems(connection, is_installed=not problems)
+            troubles += await checks.limit_problems(connection, _GATE_CONNECTIONS)
         reached = Diagnosis(
             "database",
             f"{name} as {role}",

@@ -1,9 +1,16 @@
 """Options and output that several commands have in common."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+
+class Capture(StrEnum):
+    GATE = "gate"
+    WAL = "wal"
+
 
 LedgerOption = Annotated[
     str,

@@ -37,6 +37,13 @@ select proname from pg_proc
 where pronamespace = 'statewatch'::regnamespace and proname = any (%s)
     and not has_function_privilege(oid, 'execute')
 """
+_CONNECTION_LIMITS = """
+select 'ROLE', quote_ident(rolname), rolconnlimit from pg_roles
+where rolname = session_user and not rolsuper
+union all
+select 'DATABASE', quote_ident(datname), datconnlimit from pg_database, pg_roles
+where datname = current_database() and rolname = session_user and not rolsuper
+"""
 _LOST_RIGHTS = "The schema statewatch lacks its grants, as after a restore without them."
 
 
@@ -109,6 +116,19 @@ async def service_problems(connection: Connection, *, is_installed: bool) -> lis
         cause = f"The role may not run statewatch.{denied[0][0]}, which the gate needs."
         problems.append(SetupProblem(cause, init_command("ROLE")))
     return problems
+
+
+async def limit_problems(connection: Connection, needed: int) -> list[SetupProblem]:
+    """A sidecar opens most of its connections when it is busy, so it starts under a low limit."""
+    return [
+        SetupProblem(
+            f"The {kind.lower()} {name} has a CONNECTION LIMIT of {limit}, and one sidecar can "
+            f"need {needed}.",
+            f"Allow that many for each sidecar, or run: ALTER {kind} {name} CONNECTION LIMIT -1;",
+        )
+        for kind, name, limit in await _rows(connection, _CONNECTION_LIMITS)
+        if 0 <= limit < needed
+    ]
 
 
 async def ledger_problems(url: str, application: OwnConnection | None) -> list[SetupProblem]:

@@ -369,15 +369,15 @@ def _check_version(connection: SyncConnection) -> None:
         raise BadInput("statewatch needs PostgreSQL 15 or later.")
 
 
-def check_request(connection: SyncConnection, wanted: Installation) -> None:
+def check_request(connection: SyncConnection, wanted: Installation, verb: str = "gate") -> None:
     _check_version(connection)
     [(me,)] = connection.execute("select session_user")
     _check_name("--role", wanted.role)
     if wanted.role in (me, LEDGER_ROLE):
         why = "writes the ledger" if wanted.role == LEDGER_ROLE else "--database logs in as"
         raise BadInput(
-            f"Cannot gate {wanted.role}, the role that {why}. Give --database the tables' owner, "
-            "and --role a login that the agent alone uses; a missing one is created."
+            f"Cannot {verb} {wanted.role}, the role that {why}. Give --database the tables' owner, "
+            "and --role a login that nothing else uses; a missing one is created."
         )
     # A pooler may take a login such as `owner.project` for the role `owner`.
     login = connection.info.user

@@ -64,6 +64,7 @@ class Stage:
     statements: Sequence[str]
     roles: Sequence[NewRole] = ()  # created first
     lock: TableLock | None = None
+    may_need_dba: bool = False  # it is left out if this login lacks the right
 
     def script(self, patience_ms: int = _SCRIPT_PATIENCE_MS, *, plain_passwords: bool) -> str:
         lines = [_PINNED, *self._locking(patience_ms)]
@@ -174,7 +175,8 @@ class StageRunner:
             return False
         except psycopg.Error as error:
             is_dropped = stage.lock and isinstance(error, errors.UndefinedTable)
-            if not is_dropped:
+            is_left = stage.may_need_dba and isinstance(error, errors.InsufficientPrivilege)
+            if not (is_dropped or is_left):
                 raise failure(error, stage, has_changed=self._has_changed) from None
         self._has_changed = True
         return True

@@ -2,11 +2,13 @@
 
 import psycopg
 
+from statewatch.database.checks import limit_problems
 from statewatch.database.connections import Connection
 from statewatch.database.lines import brief_connection
 from statewatch.database.powers import SetupProblem
 from statewatch.ledger.sealer import UNSEALED_SECONDS
 
+_CONNECTIONS = 2  # that a sidecar has to the ledger
 # Some pages long, and random, since a full ledger may still have a corner for a short entry.
 _TRIAL = """
     set transaction isolation level read committed, read write;
@@ -25,8 +27,8 @@ _STRANDED_RUNS = """
 
 async def examine(url: str, lease_seconds: float) -> list[SetupProblem]:
     """Raises Unavailable."""
-    problems = []
     async with brief_connection(url, "the ledger") as connection:
+        problems = await limit_problems(connection, _CONNECTIONS)
         [(waited,)] = await (await connection.execute(UNSEALED_SECONDS)).fetchall()
         [(stranded,)] = await (await connection.execute(_STRANDED_RUNS)).fetchall()
         if failure := await _try_sealing(connection):

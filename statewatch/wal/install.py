@@ -15,13 +15,15 @@ from statewatch.database.inventory import InventoryItem, read_inventory
 from statewatch.database.selection import TableChoice
 from statewatch.database.stages import Name, NewRole, Stage, TableLock, reading, statement
 from statewatch.wal import role as watcher
-from statewatch.wal.identities import FULL, read_traits
+from statewatch.wal.cautions import cautions
+from statewatch.wal.identities import FULL, TableTraits, read_traits
 from statewatch.wal.publication import (
     PUBLICATION,
     Alteration,
     ReplicaIdentity,
     Setup,
     alterations,
+    is_watched,
     read_publication,
 )
 
@@ -36,7 +38,7 @@ where rolname = %s and c.oid >= 16384 and relkind in ('r', 'p', 'v', 'm')
 
 
 def install(owner_url: str, wanted: Installation) -> Plan:
-    """All but letting the role replicate, which few owners may: see `role.replication_grant`."""
+    """If the owner may not let the role replicate, that is left to a DBA."""
     with shared.session(owner_url) as connection:
         plan = plan_install(connection, wanted)
         shared.apply(connection, plan)
@@ -45,7 +47,7 @@ def install(owner_url: str, wanted: Installation) -> Plan:
 
 def plan_install(connection: SyncConnection, wanted: Installation) -> Plan:
     with reading(connection):
-        shared.check_request(connection, wanted)
+        shared.check_request(connection, wanted, "watch as")
         return _PublicationPlanner(connection, wanted.role).installing(wanted)
 
 
@@ -54,13 +56,10 @@ def plan_removal(connection: SyncConnection, role: str) -> Plan:
         return _PublicationPlanner(connection, role).removing()
 
 
-def is_watched(item: InventoryItem, choice: TableChoice) -> bool:
-    """A partition goes by its root, whatever schema it is in itself."""
-    return (
-        item.root_schema in choice.schemas
-        and not item.of_extension
-        and not choice.leaves_out(*item.root)
-    )
+def is_set_up_for(connection: SyncConnection, role: str) -> bool:
+    with reading(connection):
+        publication = read_publication(connection)
+    return bool(publication and publication.setup and publication.setup.role == role)
 
 
 class _PublicationPlanner:
@@ -87,13 +86,16 @@ class _PublicationPlanner:
         self._touched: list[InventoryItem] = []
         self._to_undo: dict[int, Alteration] = {}
         self._published: set[int] = set()
+        self._becoming_full: list[tuple[InventoryItem, TableTraits]] = []
 
     def installing(self, wanted: Installation) -> Plan:
         connection, earlier = self._connection, self._earlier.choice
+        if any(item.has_own_trigger for item in self._inventory):
+            raise BadInput(f"The role {self._role} is gated. Give --role another, to read the WAL.")
         existing = shared.existing_schemas(connection)
         kept = TableChoice().adding(
             [name for name in earlier.schemas if name in existing],
-            () if wanted.reset else earlier.globs,
+            [glob for glob in earlier.globs if glob.flag == "no-grant" or not wanted.reset],
         )
         choice = shared.choose(connection, self._inventory, kept, wanted, self._notes)
         new_roles = shared.missing_role(connection, self._role, wanted.role_password)
@@ -112,12 +114,17 @@ class _PublicationPlanner:
         closing = [setup.saving()] if self._publication else []
         if self._publication and not self._publication.sends_everything:
             closing.append(f"alter publication {PUBLICATION} set ({_EVERYTHING});")
+        added += [Stage("the publication", closing)] if closing else []
+        if not watcher.may_replicate(connection, self._role):
+            setup.granted_replication = True
+            grant = [watcher.replication_grant(connection, self._role), setup.saving()]
+            added.append(Stage("the right to replicate", grant, may_need_dba=True))
         return Plan(
             opening=[opening, *withdrawn],
             tables=tables,
-            closing=[*added, *([Stage("the publication", closing)] if closing else [])],
+            closing=added,
             choice=choice,
-            notes=self._notes,
+            notes=[*self._notes, *cautions(connection, self._becoming_full)],
             plain_passwords=shared.takes_no_hashes(connection),
             refusal=self._refusal(),
         )
@@ -131,13 +138,24 @@ class _PublicationPlanner:
         statements = watcher.dismissing(connection, setup) if self._role_exists else []
         statements.append(f"drop publication {PUBLICATION};")
         closing = [Stage("the publication", statements)]
-        if setup.created_role and self._role_exists:
-            granted = [oid for oid, altered in self._altered.items() if altered.granted]
-            if watcher.has_other_uses(connection, setup, granted):
-                self._notes.append(f"The role {self._role} stays: it has been given other rights.")
-            else:
-                closing.append(Stage("the role", [statement("drop role {};", Name(self._role))]))
+        granted = [oid for oid, altered in self._altered.items() if altered.granted]
+        if not self._role_exists:
+            last = None
+        elif setup.created_role and not watcher.has_other_uses(connection, setup, granted):
+            last = statement("drop role {};", Name(self._role))
+        else:
+            last = self._keeping_the_role()
+        closing += [Stage("the role", [last], may_need_dba=True)] if last else []
         return Plan(withdrawn, tables, closing, notes=self._notes, refusal=self._refusal())
+
+    def _keeping_the_role(self) -> str | None:
+        """It loses the right to replicate if `init` gave that, and no other database uses it."""
+        connection, setup = self._connection, self._earlier
+        why = "it has been given other rights" if setup.created_role else "init did not create it"
+        self._notes.append(f"The role {self._role} stays: {why}.")
+        if setup.granted_replication and not watcher.is_used_elsewhere(connection, self._role):
+            return watcher.replication_revocation(connection, self._role)
+        return None
 
     def _opening(self, setup: Setup, new_roles: Sequence[NewRole]) -> Stage:
         """What is to be undone is written down before it is done."""
@@ -164,7 +182,7 @@ class _PublicationPlanner:
                 continue
             identity = self._identity_for(item, choice) if item.kind == "r" else None
             alters = identity is not None and identity != self._traits[item.oid].identity
-            statements = self._grants(item, is_watched(item, choice))
+            statements = self._grants(item, choice)
             if identity is not None:
                 traits = self._traits[item.oid]
                 if is_watched(item, choice) and traits.can_be_published_with(identity):
@@ -181,31 +199,36 @@ class _PublicationPlanner:
         # If it is FULL no longer, somebody has changed it since, and that is now what it was.
         is_ours = traits.identity == FULL and altered and altered.earlier_identity
         earlier = is_ours or traits.identity
-        if (
-            is_watched(table, choice)
-            and traits.is_logged
-            and not traits.obstacle_to_full
-            and not choice.has_match("keep-identity", *table.root)
-        ):
+        is_wanted = is_watched(table, choice) and not choice.has_match("keep-identity", *table.root)
+        if is_wanted and traits.is_logged and not traits.obstacle_to_full:
             if earlier != FULL:
                 self._undoing(table).earlier_identity = earlier
+            if traits.identity != FULL:
+                self._becoming_full.append((table, traits))
             return FULL
+        if is_wanted and traits.is_logged:
+            self._notes.append(
+                f"{table.qualified} gets no REPLICA IDENTITY FULL, with which its updates would "
+                f"fail: {traits.obstacle_to_full}."
+            )
         if not is_ours:
             return earlier
         identity = traits.way_back(earlier)
         if identity == FULL:
+            self._undoing(table).earlier_identity = earlier
             self._notes.append(
                 f"{table.qualified} keeps REPLICA IDENTITY FULL: another publication now needs it."
             )
         return identity
 
-    def _grants(self, item: InventoryItem, is_wanted: bool) -> list[str]:
+    def _grants(self, item: InventoryItem, choice: TableChoice) -> list[str]:
         was_granted = item.oid in self._altered and self._altered[item.oid].granted
         role = statement("{}", Name(self._role))
-        if not is_wanted:
+        if not is_watched(item, choice) or choice.has_match("no-grant", *item.root):
             is_held = was_granted and self._role_exists
             return [f"revoke select on {item.qualified} from {role};"] if is_held else []
-        is_lacking = item.oid not in self._readable and not item.ancestors and item.is_mine
+        is_due = not item.ancestors if item.is_table else item.is_mine
+        is_lacking = is_due and item.oid not in self._readable
         if was_granted or is_lacking:
             self._undoing(item).granted = True
         return [f"grant select on {item.qualified} to {role};"] if is_lacking else []

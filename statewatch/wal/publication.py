@@ -48,6 +48,7 @@ class Alteration(BaseModel):
 class Setup(BaseModel):
     role: str
     created_role: bool = False
+    granted_replication: bool = False
     granted_connect: bool = False
     granted_schemas: list[str] = []
     schemas: list[str] = []
@@ -82,6 +83,15 @@ def read_publication(connection: SyncConnection) -> Publication | None:
     except ValidationError:
         setup = None
     return Publication._make([*row[:-1], setup])
+
+
+def is_watched(item: InventoryItem, choice: TableChoice) -> bool:
+    """A partition goes by its root, whatever schema it is in itself."""
+    return (
+        item.root_schema in choice.schemas
+        and not item.of_extension
+        and not choice.leaves_out(*item.root)
+    )
 
 
 def alterations(

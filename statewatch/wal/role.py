@@ -19,6 +19,11 @@ select nspname from pg_namespace n
 where nspname = any (%s) and not has_schema_privilege(%s, n.oid, 'usage')
 """
 _GRANTED_SCHEMAS = "select nspname from pg_namespace where nspname = any (%s) order by 1"
+_IN_OTHER_DATABASES = """
+select from pg_shdepend, pg_roles r, pg_database here
+where (refclassid, refobjid) = ('pg_authid'::regclass, r.oid) and rolname = %s
+    and datname = current_database() and dbid not in (0, here.oid)
+"""
 # What the role owns or may use, in any database, apart from what is about to be revoked.
 _OTHER_USES = """
 select from pg_shdepend, pg_roles r, pg_database here
@@ -42,6 +47,16 @@ def replication_grant(connection: SyncConnection, role: str) -> str:
     if role_exists(connection, _RDS_ROLE):
         return statement(f"GRANT {_RDS_ROLE} TO {{}};", Name(role))
     return statement("ALTER ROLE {} REPLICATION;", Name(role))
+
+
+def replication_revocation(connection: SyncConnection, role: str) -> str:
+    if role_exists(connection, _RDS_ROLE):
+        return statement(f"REVOKE {_RDS_ROLE} FROM {{}};", Name(role))
+    return statement("ALTER ROLE {} NOREPLICATION;", Name(role))
+
+
+def is_used_elsewhere(connection: SyncConnection, role: str) -> bool:
+    return bool(connection.execute(_IN_OTHER_DATABASES, [role]).rowcount)
 
 
 def admitting(connection: SyncConnection, setup: Setup) -> list[str]:

@@ -268,3 +268,13 @@ def test_doctor_says_the_same(shared, mistakes, doctor):
         assert found.code == 1
         assert message in found.out
         assert PASSWORD not in found.out
+
+
+def test_a_low_connection_limit(make_app, doctor):
+    app = make_app(TICKETS)
+    for limit, words in ((1, "Raise its CONNECTION LIMIT"), (4, "a CONNECTION LIMIT of 4")):
+        app.sql(f"alter role {app.role} connection limit {limit}")
+        found = doctor(app)
+        assert found.code == 1 and words in found.out
+    app.sql(re.search(r"ALTER ROLE .*?;", found.out)[0])
+    assert doctor(app).code == 0
