@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import psycopg
 
@@ -42,6 +42,13 @@ select (count(*), sum(version::text::bigint))::text from (
     union all select xmin from pg_constraint where oid >= 16384
 ) as versions (version)
 """
+_OWN_SETUP = "select statewatch.watched_schemas()::text[], statewatch.trigger_name(session_user)"
+# The constraints that can be deferred and at first are not, and how many others can.
+_DEFERRABLE = """
+select coalesce(array_agg(oid::bigint) filter (where not condeferred), '{}'),
+    count(*) filter (where condeferred)
+from pg_constraint where condeferrable
+"""
 _HAS_READER = "select to_regproc('statewatch.read_as_reader') is not null"
 _MASKING_CALLERS = "select * from statewatch.look_again(only_masking => true)"
 # Whether a statement that calls no function by name could still reach one that writes.
@@ -62,6 +69,13 @@ select exists (
 """
 
 
+class Deferrable(NamedTuple):
+    """The database's deferrable constraints, by how a transaction finds them."""
+
+    immediate: Sequence[int] = ()  # their oids
+    deferred: int = 0  # how many
+
+
 class ApplicationDatabase:
     """Without `gated` there is no application: `url` is the ledger's, for running policy SQL."""
 
@@ -76,6 +90,8 @@ class ApplicationDatabase:
         self.catalog: Catalog = catalog_of({}, ("public",), virtual)
         self.dialect = Dialect(search_path(self.catalog.schemas))
         self.unhiding = Unhiding()
+        self.trigger_name = b""  # of the gated role's capture
+        self.deferrable = Deferrable()
         self.unwatched: Sequence[str] = ()  # tables that the role can write without capture
         self._excluded: set[int] = set()  # tables that are left unwatched on purpose
         self._remedies: dict[str, str] = {}  # commands by table, until the catalog changes
@@ -146,7 +162,9 @@ class ApplicationDatabase:
             (version,) = await _one(connection, _VERSION)
             if version == self._version and not always:
                 return
-            (schemas,) = await _one(connection, "select statewatch.watched_schemas()::text[]")
+            schemas, trigger_name = await _one(connection, _OWN_SETUP)
+            self.trigger_name = trigger_name.encode()
+            self.deferrable = Deferrable(*await _one(connection, _DEFERRABLE))
             excluded, unwatched = await coverage.read_gaps(connection)
             self._relations = await read_relations(connection, self._relations)
             # A rule on an excluded table could never apply, so policies do not get to name one.

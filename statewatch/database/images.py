@@ -23,7 +23,7 @@ _EMPTY_STRING = re.compile(r'""(?<=[(,]"")[,)]')
 Images = tuple[int, str, Sequence[str | None], Sequence[str | None]]
 
 
-def images_from(rows: Iterable[bytes], start: int, *shapes: str | None) -> list[Images]:
+def images_from(rows: Iterable[bytes], start: int, *shapes: str) -> list[Images]:
     """From what `statewatch.take` returns; the value of each row begins at `start`."""
     by_table: defaultdict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for row in rows:
@@ -38,10 +38,12 @@ def images_from(rows: Iterable[bytes], start: int, *shapes: str | None) -> list[
 
 
 @lru_cache(maxsize=256)
-def _signatures(*shapes: str | None) -> Mapping[str, str]:
-    tables, names, column_tables, versions = (to_json("_text", text) or [] for text in shapes)
+def _signatures(*shapes: str) -> Mapping[str, str]:
+    """By oid, as the catalog spells them. A version is `oid-position-xmin-xmax`."""
+    tables, names, versions = (to_json("_text", text) for text in shapes)
     by_table = defaultdict(list)
-    for oid, version in zip(column_tables, versions, strict=True):
+    parts = (version.split("-", 2) for version in versions)
+    for oid, _, version in sorted(parts, key=lambda part: int(part[1])):
         by_table[oid].append(version)
     return {
         oid: f"{name}{{{','.join(by_table[oid])}}}" for oid, name in zip(tables, names, strict=True)

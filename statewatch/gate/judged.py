@@ -18,7 +18,7 @@ from statewatch.database.formulas import with_virtual_columns
 from statewatch.database.images import fewest_records, images_from, parsed_bytes
 from statewatch.database.reader import PIN_SETTINGS, time_limit
 from statewatch.gate.backend import Backend
-from statewatch.gate.steps import BOOL, BYTEA, CUT_OFF, TEXT, Rows, Step, cells
+from statewatch.gate.steps import BOOL, BYTEA, CUT_OFF, NAME, TEXT, Rows, Step, cells
 from statewatch.policy.reader import Query
 from statewatch.runs.commits import too_many_records
 from statewatch.runs.ports import Captured
@@ -46,7 +46,7 @@ class CommitSteps(NamedTuple):
     real: bool = True  # false for a visit to a held run, which only releases a savepoint
 
 
-_TAKE = "select statewatch.take($1, $2, $3)"
+_TAKE = "select statewatch.take($1, $2, $3, $4)"
 _LARGE_OBJECTS = "pg_largeobject"
 # How many pieces of large objects the transaction has written; no row if it counts none.
 COUNT_LARGE_OBJECTS = Step("""
@@ -102,8 +102,8 @@ class GatedTransaction:
     async def take(self, *, flush: bool) -> Rows:
         """Take the row images, which lets the transaction commit. Pass the answer to `captured`."""
         flags = [b"\1" if flag else b"\0" for flag in (flush, not self._end.real)]
-        most = self._limits.commit_bytes
-        take = Step(_TAKE, (BYTEA, BOOL, BOOL), [self._secret, *flags], most_bytes=most)
+        params = [self._secret, *flags, self._database.trigger_name]
+        take = Step(_TAKE, (BYTEA, BOOL, BOOL, NAME), params, most_bytes=self._limits.commit_bytes)
         answer = (await self._backend.run([_FLUSH, take] if flush else [take]))[-1]
         self.flushed = flush
         return await self.take(flush=True) if answer and answer[0][_CELL:] == b"flush" else answer

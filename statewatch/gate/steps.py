@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from statewatch.gate import wire
 
-BOOL, BYTEA, TEXT = 16, 17, 25  # the oids of these types
+BOOL, BYTEA, NAME, TEXT = 16, 17, 19, 25  # the oids of these types
 CUT_OFF = b""  # stands for the rows past a step's `most_bytes`
 # Names of the gate's own. The unnamed statement is the client's.
 PREFIX = b"statewatch_"

@@ -250,7 +250,8 @@ class Transactions:
     async def _judge_and_commit(self, chain: bool) -> Refusal | None:
         progress, trusted = self.progress, self._client.own.steps.trusted
         if self.hold:
-            ending = await self.visit_steps.end(self.backend, progress, self.hold.effects)
+            effects, deferrable = self.hold.effects, self._services.database.deferrable
+            ending = await self.visit_steps.end(self.backend, progress, effects, deferrable)
         else:
             ending = _ending(chain, sealed=not trusted)
         transaction = self._services.transaction(self.backend, ending)

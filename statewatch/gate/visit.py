@@ -9,12 +9,13 @@ import orjson
 
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
+from statewatch.database.application import Deferrable
 from statewatch.gate import wire
 from statewatch.gate.backend import Backend
 from statewatch.gate.effects import SessionEffects
 from statewatch.gate.judged import CommitSteps
 from statewatch.gate.progress import Progress
-from statewatch.gate.steps import BYTEA, RawStep, Rows, Step, cells
+from statewatch.gate.steps import BYTEA, TEXT, RawStep, Rows, Step, cells
 
 # The application's own settings, such as app.tenant, are not in pg_settings.
 _CUSTOM_NAME = re.compile(rb"[A-Za-z_]\w{0,62}\.[A-Za-z_][\w.]{0,62}")
@@ -57,7 +58,7 @@ _APPLY = """
 select pg_catalog.set_config(key, value, false)
 from pg_catalog.json_each_text(pg_catalog.convert_from($1, 'UTF8')::pg_catalog.json)
 """
-_END_VISIT = Step("select statewatch.end_turn()")
+_FEW_CONSTRAINTS = 20
 OWN_SETTINGS = (Step("reset all"), Step("set role none"))  # undoes what a client has set
 READ_ONLY = Step("set local transaction_read_only = on")
 
@@ -103,9 +104,11 @@ class VisitSteps:
             read_only = self._read_only_by_default
         return [*steps, READ_ONLY] if read_only else steps
 
-    async def end(self, held: Backend, progress: Progress, effects: SessionEffects) -> CommitSteps:
+    async def end(
+        self, held: Backend, progress: Progress, effects: SessionEffects, deferrable: Deferrable
+    ) -> CommitSteps:
         """How the visit commits, undoing what a real commit would. Raises Unsupported."""
-        steps = [_END_VISIT]
+        steps = [_ending_turn(deferrable)]
         if progress.must_judge:  # it may have run a function
             left = await self.settings_of(held, effects | progress.effects)
             await self.carry(left, progress, effects)
@@ -170,6 +173,14 @@ class VisitSteps:
         settings, read_only, isolation = (cell or b"" for cell in cells(row))
         self._settings, self._read_at = settings, self._own.flushes
         self._read_only_by_default, self.default_isolation = read_only == b"on", isolation.decode()
+
+
+def _ending_turn(deferrable: Deferrable) -> Step:
+    """It has to name the constraints of one kind, so it takes the kind that has fewer."""
+    if len(deferrable.immediate) > max(deferrable.deferred, _FEW_CONSTRAINTS):
+        return Step("select statewatch.end_turn()")
+    oids = b"{%s}" % ",".join(map(str, deferrable.immediate)).encode()
+    return Step("select statewatch.end_turn($1::pg_catalog.oid[])", (TEXT,), [oids])
 
 
 def _text_of(setting: RawStep) -> bytes:

@@ -276,3 +276,34 @@ def test_a_setting_that_is_repeated_outside_a_rehearsal_writes_nothing(make_app,
     with sidecar.connect() as connection, sidecar.connect() as sibling:
         call(sidecar, run, work)
     assert app.sql("select balance from accounts") == [(100,)]
+
+
+@pytest.mark.by_version
+@pytest.mark.parametrize("others", [0, 25])
+@pytest.mark.parametrize("kind", ["", "temp"])
+def test_each_visit_finds_constraints_as_they_were_declared(shop, kind, others):
+    """With many that are initially immediate, the gate names the deferred ones instead."""
+    eager = "unique deferrable initially immediate"
+    more = "".join(f", n{number} int {eager}" for number in range(others))
+    create = (
+        f"create {kind} table modes (soon int {eager}, late int unique initially deferred{more})"
+    )
+    if not kind:
+        shop.app.sql(create)
+        shop.app.install()
+        with shop.connect() as connection:  # which makes the sidecar read the catalog
+            connection.execute("insert into modes values (0, 0)")
+    run = held(shop, rehearse=True)
+    with shop.connect(run) as connection:
+        if kind:
+            connection.execute(create)
+        for _ in range(2):
+            with connection.transaction():
+                connection.execute("insert into modes values (1, 1), (2, 1)")
+                connection.execute("delete from modes")
+            connection.execute("begin")
+            with pytest.raises(psycopg.errors.UniqueViolation):
+                connection.execute("insert into modes values (1, 1), (1, 2)")
+            connection.execute("rollback")
+    shop.sidecar.finish(run)
+    shop.app.sql("drop table if exists modes")
