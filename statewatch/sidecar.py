@@ -59,6 +59,7 @@ class Sidecar:
         self._services = Services(self._runs, self._database, self._store.gate_secret)
         if settings.database:
             self._context.new_hold = lambda: HeldBackend(self._services)
+            self._context.sharing = self._store.shared
         self._reviewer = Reviewer(
             settings.review, self._store, lambda: self._database.catalog.tables
         )
@@ -119,6 +120,7 @@ class Sidecar:
             await gate.start()
             stack.push_async_callback(gate.close)
             self._every(stack, 0.25, gate.watch_waits)
+            self._every(stack, 20, self._store.shared.tidy)
             self._every(stack, 2, self._database.poll)
             gate_url = await self._gate_url(bound["pg_listen"])
         relay = Relay(runs, settings, gate_url)

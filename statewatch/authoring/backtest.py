@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -13,14 +13,14 @@ from statewatch.core.documents import Document, finding_document, unjudged_docum
 from statewatch.core.errors import BadInput
 from statewatch.core.model import Run
 from statewatch.core.records import Catalog
-from statewatch.core.redaction import Redaction, has_hash, is_redacted
+from statewatch.core.redaction import Redaction, has_hash
 from statewatch.database.catalog import read_catalog
 from statewatch.database.connections import connect_async, unreachable
 from statewatch.database.reader import ConnectionReader
 from statewatch.ledger import reading
 from statewatch.policy import Policy, PolicySet, Rule
-from statewatch.policy.expressions import WHOLE_ROW
-from statewatch.policy.rules import CLOSED_WORLD, INTENTS, matches
+from statewatch.policy.hashes import reading_hashes
+from statewatch.policy.rules import CLOSED_WORLD, INTENTS
 from statewatch.runs.memory import FixedDatabase
 
 LIVE, REDACTED = "reads live tables", "reads redacted values"
@@ -111,7 +111,7 @@ async def _replay_all(
             applying = _applying(policies, recorded)
             rules = [rule for policy in applying for rule in policy.rules]
             blinded: dict[RuleName, set[str]] = {}
-            _mark(blinded, _reading_hashes(rules, recorded), REDACTED)
+            _mark(blinded, reading_hashes(rules, recorded), REDACTED)
             if unknown_workflows(recorded.intents or (), policies):
                 for policy in applying:
                     blinded.setdefault((policy.name, CLOSED_WORLD), set()).add(OTHER_INTENTS)
@@ -150,32 +150,3 @@ def _mark(inexact: dict[RuleName, set[str]], rules: Iterable[Rule], reason: str)
         inexact.setdefault((rule.policy.name, rule.name), set()).add(reason)
         if rule.section in ("expect", "allow"):  # what it fails to select counts as extra
             inexact.setdefault((rule.policy.name, CLOSED_WORLD), set()).add(reason)
-
-
-def _reading_hashes(rules: Iterable[Rule], run: Run) -> Iterator[Rule]:
-    hidden = {
-        (change.table, column.name)
-        for decision in run.decisions
-        for change in decision.changes
-        for row in filter(None, (change.before, change.after))
-        for column, text in zip(change.table.columns, row, strict=True)
-        if is_redacted(text)
-    }
-    given = [run.params, {"reply": run.reply}, *(i.get("params", {}) for i in run.stated_intents)]
-    params = {name for each in given for name, value in each.items() if has_hash(value)}
-    in_arguments = any(has_hash(call.arguments) for call in run.calls)
-    for rule in rules:
-        tables = [
-            t for selector in (rule.selector, rule.for_each) if selector for t in selector.tables
-        ]
-        columns = {
-            column
-            for table, column in hidden
-            if rule.reads_changes
-            or any(
-                matches(name, tables) for name in (table.name, f"{table.schema}.{table.relation}")
-            )
-        }
-        reads_column = columns and (WHOLE_ROW in rule.column_names or columns & rule.column_names)
-        if reads_column or params & rule.params or (in_arguments and rule.reads_calls):
-            yield rule

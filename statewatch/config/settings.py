@@ -170,3 +170,8 @@ class Settings(_Section):
     approvals: Approvals = Approvals()
     review: ReviewSettings = ReviewSettings()
     limits: Limits = Limits()
+
+    @property
+    def shares_runs(self) -> bool:
+        """Whether a write of its runs may pass another sidecar's gate."""
+        return self.attribution == "tagged" and self.database is not None

@@ -201,6 +201,7 @@ class Decision:
     told: str | None = None  # if it was refused, what the agent was told
     kept: bool = False  # it went through; its changes count among the run's
     committed: bool = False  # its changes are durable (a held run's are not until it commits)
+    by_guest: bool = False  # it was made by a sidecar that does not own its run
     seconds: float = 0.0  # what the gate added to a commit
 
 

@@ -77,7 +77,7 @@ class Proposal:
         self, services: Services, transaction: GatedTransaction, captured: Captured
     ) -> None:
         self.captured = captured
-        self.in_held_run = transaction.is_visit
+        self.in_held_run, self.xid = transaction.is_visit, transaction.xid
         self._services, self._transaction = services, transaction
         self._committer = Committer(services, transaction)
         self._may_guess = not captured.blind_spots

@@ -198,7 +198,12 @@ def _decision(document: Document, call: Call | None, changes: Sequence[Change]) 
         told=document.get("told"),
         kept=document["kept"],
         committed=document["committed"],
+        by_guest=document.get("by_guest", False),
     )
+
+
+def decode_calls(text: str) -> list[Call]:
+    return [_call(document) for document in jsontext.loads(text)]
 
 
 def decode_review(document: Document) -> Review:

@@ -63,6 +63,14 @@ class Encoder:
         document = call_document(call, self._redaction) | {"sqlstates": call.sqlstates}
         return self._of_run(run, "call", call.ended_at or now(), {"call": document})
 
+    def calls(self, calls: Sequence[Call]) -> bytes:
+        """Those in flight, for a guest of their run."""
+        documents = [
+            call_document(call, self._redaction) | {"traceparent": call.traceparent}
+            for call in calls
+        ]
+        return self._storable(jsontext.dumps(documents))
+
     def decision(self, run: Run, decision: Decision) -> bytes:
         earlier = _entered_before(run, decision)
         return self._decision(run, decision, "decision", decision.committed, earlier)
@@ -200,6 +208,8 @@ class Encoder:
             "statements": decision.statements,
         }
         self._add_findings(document, decision)
+        if decision.by_guest:
+            document["by_guest"] = True
         if decision.told:
             document["told"] = decision.told
         if decision.needs:

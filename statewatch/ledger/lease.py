@@ -20,8 +20,8 @@ log = structlog.get_logger()
 
 _LONGEST_BEAT_SECONDS, _RETRY_SECONDS, _GRACE_SECONDS = 5.0, 0.5, 2.0
 _REGISTER = """
-    insert into statewatch.sidecars (id, agent, expires_at)
-    values (%s, %s, now() + %s * interval '1 second') on conflict do nothing
+    insert into statewatch.sidecars (id, agent, expires_at, shares_runs)
+    values (%s, %s, now() + %s * interval '1 second', %s) on conflict do nothing
 """
 _GIVE_UP = """
     with keys as (delete from statewatch.gate_keys where sidecar = %(id)s)
@@ -66,6 +66,7 @@ class Lease:
         """`on_change` is told of each new id, and whether an earlier lease was lost."""
         self.id = ""
         self.gate_secret = secrets.token_bytes(32)
+        self.shares_runs = False  # whether other sidecars may judge commits of its runs
         self.failing = False
         self.losses = 0
         self._lasts_until = 0.0  # by `time.monotonic`
@@ -184,7 +185,8 @@ class Lease:
 
     async def _take_new(self) -> None:
         lost, new_id = bool(self.id), secrets.token_hex(8)
-        await self._link.rows(_REGISTER, [new_id, label(self._agent), self._seconds])
+        terms = [label(self._agent), self._seconds, self.shares_runs]
+        await self._link.rows(_REGISTER, [new_id, *terms])
         self.id = new_id
         if lost:
             self.losses += 1

@@ -60,10 +60,20 @@ class Loader:
                 return await self._given_up(run_id, _UNREADABLE_RUN)
             if run.ending is not None:
                 return None
-            loaded = await self._link.rows(decoding.POLICY_ENTRY, [policy_set])
-            return run, list(decoding.policy_texts(loaded[0][0], run).values()) if loaded else []
+            return run, await self._policy_texts(run, policy_set)
         except UNREADABLE:
             return await self._given_up(run_id, _UNREADABLE_RUN)
+
+    async def with_policies(self, run_id: str) -> tuple[Run, Sequence[str]]:
+        with suppress(*UNREADABLE):
+            run, policy_set = await self._assembled(await self._link.rows(_SIZES, [run_id]))
+            if run:
+                return run, await self._policy_texts(run, policy_set)
+        raise Unavailable(f"The entries of run {run_id} cannot be read; run `audit verify`.")
+
+    async def _policy_texts(self, run: Run, policy_set: str | None) -> list[str]:
+        loaded = await self._link.rows(decoding.POLICY_ENTRY, [policy_set])
+        return list(decoding.policy_texts(loaded[0][0], run).values()) if loaded else []
 
     async def _given_up(self, run_id: str, why: Unjudged) -> tuple[Run, Sequence[str]] | None:
         log.error("an orphaned run cannot be taken over", run=run_id, reason=why.message)

@@ -27,6 +27,7 @@ from statewatch.ledger.outbox import Outbox
 from statewatch.ledger.reading import INSTALLED, explain
 from statewatch.ledger.reviews import ReviewQueue
 from statewatch.ledger.sealer import UNSEALED_SECONDS, Sealer
+from statewatch.ledger.shared import SharedRuns
 from statewatch.ledger.webhook import Webhook
 
 if TYPE_CHECKING:
@@ -71,6 +72,9 @@ class LedgerStore:
         self.unsealed_seconds = 0.0  # how long the oldest entry has been waiting
         self._encoder = Encoder(agent, redaction)
         self._lease = Lease(self._writer, agent, lease_seconds, self._new_lease)
+        self._lease.shares_runs = settings.shares_runs
+        patience = settings.limits.judge_seconds + _WRITE_SECONDS
+        self.shared = SharedRuns(self._writer, self._lease, self._encoder, patience)
         self._outbox = Outbox(self._writer, self._encoder, self._lease)
         self._loader = Loader(self._reader, settings.limits.run_bytes)
         self._sealer = Sealer(
@@ -181,6 +185,10 @@ class LedgerStore:
         await self._sealer.catch_up()
         return await self._loader.run(label(run_id))
 
+    async def load_with_policies(self, run_id: str) -> tuple[Run, Sequence[str]]:
+        await self._sealer.catch_up()
+        return await self._loader.with_policies(label(run_id))
+
     async def count_commits(self, run_id: str) -> int:
         await self.flush()
         await self._sealer.catch_up()
@@ -202,6 +210,7 @@ class LedgerStore:
                 await self.flush()
                 if not (claimed := await self._lease.claim()):
                     break
+                await self.shared.line_up(claimed.id, closes=True)
                 await self._sealer.catch_up()
                 orphan = await self._loader.orphan(claimed.id, deadly=claimed.deadly)
                 self._lease.claimed()

@@ -52,6 +52,10 @@ class Judge:
         """Whether a commit's judgement can depend on the run's earlier commits to other records."""
         return any(book.orders_commits for book in self.policies.rulebooks)
 
+    @property
+    def selects_calls(self) -> bool:
+        return any(book.selects_calls for book in self.policies.rulebooks)
+
     def check_params(self, params: Mapping[str, Any]) -> None:
         _check_params(params, self.policies)
 
@@ -63,7 +67,12 @@ class Judge:
         intents = self._intents.after(stated, loaded, self._run)
         for intent in intents.current or ():
             _check_params({**self._run.params, **intent.params}, intent.policies)
-        self._intents, self._tallies = intents, Tallies()
+        self._intents = intents
+        self.count_changes()
+
+    def count_changes(self) -> None:
+        """Anew, for the rules that limit them."""
+        self._tallies = Tallies()
         self._tally(self._run.changes.by_record)
 
     async def call(self, call: Call, reader: Reader) -> Judgement:
@@ -295,7 +304,7 @@ class Judge:
 
     def _call_group(self) -> Groups:
         """A call that failed or was refused did not do its job, so selectors pass it over."""
-        if not any(book.selects_calls for book in self.policies.rulebooks):
+        if not self.selects_calls:
             return {}
         return by_table(call_as_change(call) for call in self._run.calls if not call.is_error)
 

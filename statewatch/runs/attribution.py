@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from statewatch.core.model import Call
+from statewatch.runs import guests
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun
 from statewatch.runs.refusals import Refusal
@@ -116,7 +117,10 @@ class Attribution:
             if has_rivals and (call.trace_id is None or self._is_straggling(call.trace_id)):
                 _begin_trace(call)  # by which a server that tags its SQL lifts the doubt
         else:
-            self._by_trace[self._own_trace(live, call)] = live
+            await self._give_own_trace(live, call)
+            if call.ended_at:  # its run ended meanwhile
+                return None
+            self._by_trace[call.trace_id or ""] = live
         live.in_flight.append(call)
         return None
 
@@ -146,11 +150,17 @@ class Attribution:
         if len(self._past_traces) > _REMEMBERED_TRACES:
             self._past_traces.popitem(last=False)
 
-    def _own_trace(self, live: LiveRun, call: Call) -> str:
-        """A trace that no other run is in: SQL carries the trace's id, but not the call's span."""
-        if call.trace_id and self._by_trace.get(call.trace_id) in (None, live):
-            return call.trace_id
-        return _begin_trace(call)
+    async def _give_own_trace(self, live: LiveRun, call: Call) -> None:
+        """One that no other open run is in: SQL carries the trace's id, but not the call's span."""
+        if not call.trace_id or self._is_anothers(call.trace_id, live):
+            _begin_trace(call)
+        while not await guests.announce(self._context, live, call) or self._is_anothers(
+            call.trace_id or "", live
+        ):
+            _begin_trace(call)
+
+    def _is_anothers(self, trace_id: str, live: LiveRun) -> bool:
+        return self._by_trace.get(trace_id) not in (None, live)
 
 
 def _begin_trace(call: Call) -> str:

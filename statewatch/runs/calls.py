@@ -12,6 +12,7 @@ from typing import Any
 from statewatch.core.errors import Unavailable
 from statewatch.core.model import Call, Outcome, Unjudged, now, valid_traceparent
 from statewatch.policy.reader import Judgement
+from statewatch.runs import guests
 from statewatch.runs.attribution import Attribution
 from statewatch.runs.context import Context
 from statewatch.runs.decisions import Question, decide
@@ -62,7 +63,9 @@ class Calls:
         if outside and not _may_act_outside(live, call.tool):
             return Refusal("This is a trial, and the tool acts outside the database.")
         reader = RunReader(self._context.database, live)
+        unknown = await guests.catch_up(self._context, live) if live.judge.selects_calls else []
         judgement = Judgement(errors=[lack]) if lack else await live.judge.call(call, reader)
+        judgement.errors += unknown
         if judgement.is_clear or call.ended_at:
             return None
         question = Question(live, "call", call, Captured(), vetoed)

@@ -11,7 +11,7 @@ from statewatch.core.errors import Unavailable
 from statewatch.core.model import Call, Decision, Subject, Unjudged, now
 from statewatch.core.netting import NetChanges
 from statewatch.policy.reader import Judgement, Reader
-from statewatch.runs import rulings
+from statewatch.runs import guests, rulings
 from statewatch.runs.context import Context
 from statewatch.runs.decisions import Question, decide, flag
 from statewatch.runs.live import LiveRun
@@ -43,7 +43,10 @@ class Commits:
         self, live: LiveRun, calls: Sequence[Call], pending: PendingCommit, *, vetoed: bool
     ) -> Refusal | None:
         async with live.deciding(pending.captured.changes):
-            question = self._question(live, "commit", calls, pending.captured, vetoed=vetoed)
+            captured = pending.captured
+            if unknown := await guests.catch_up(self._context, live, pending.xid):
+                captured = replace(captured, blind_spots=[*captured.blind_spots, *unknown])
+            question = self._question(live, "commit", calls, captured, vetoed=vetoed)
             rechecked = await live.premises.recheck_after(question.captured.changes, pending.reader)
             fate = Fate.LOOK_AGAIN
             while fate is Fate.LOOK_AGAIN:

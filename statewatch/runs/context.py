@@ -22,7 +22,7 @@ from statewatch.core.redaction import Redaction
 from statewatch.dialogue.masking import CannotMask, masked
 from statewatch.policy import Judge, PolicySet
 from statewatch.runs.live import LiveRun
-from statewatch.runs.ports import Database, HeldTransaction, Listener, Store
+from statewatch.runs.ports import Database, HeldTransaction, Listener, Sharing, Store
 from statewatch.runs.sizes import Sizes
 
 log = structlog.get_logger()
@@ -43,6 +43,8 @@ class Context:
     policies: PolicySet = field(default_factory=PolicySet)
     # Begins a held run's transaction. None where no SQL passes a gate.
     new_hold: Callable[[], HeldTransaction] | None = None
+    # Likewise None without a gate.
+    sharing: Sharing | None = None
     # False where runs are only played, so that there is nothing to wait for after `finish`.
     has_background_work: bool = True
 

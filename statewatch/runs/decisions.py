@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 
 from statewatch.core import sqlstates
 from statewatch.core.errors import Unavailable
@@ -12,8 +13,10 @@ from statewatch.core.model import (
     Call,
     Decision,
     Ruling,
+    Run,
     Subject,
     Unjudged,
+    now,
 )
 from statewatch.policy.reader import Judgement
 from statewatch.runs import rulings
@@ -47,6 +50,7 @@ class Question:
             subject=self.subject,
             decision=ruling,
             call=self.call,
+            at=_next_moment(self.live.run),
             policy_digest=self.live.run.policy_digest,
             findings=judgement.findings,
             errors=judgement.errors,
@@ -56,6 +60,7 @@ class Question:
             approvals=approvals,
             kept=kept,
             committed=committed,
+            by_guest=self.live.is_guest,
         )
 
 
@@ -81,6 +86,11 @@ def flag(question: Question, judgement: Judgement) -> Decision:
     """On something that has happened, and so is kept whatever the policies say."""
     ruling, _ = rulings.rule(judgement, enforcing=())
     return question.answered(judgement, ruling, kept=True, committed=True)
+
+
+def _next_moment(run: Run) -> datetime:
+    """The ledger orders a run's decisions by time, and another sidecar's clock may be ahead."""
+    return max(now(), run.decisions[-1].at + timedelta(microseconds=1)) if run.decisions else now()
 
 
 def _binding_needs(question: Question, judgement: Judgement) -> list[ApprovalNeed]:

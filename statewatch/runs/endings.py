@@ -6,7 +6,7 @@ from dataclasses import replace
 from statewatch.core.errors import QueryFailed, Unavailable
 from statewatch.core.model import Decision, Run, Unjudged, now
 from statewatch.policy.reader import Judgement, Reader
-from statewatch.runs import rulings
+from statewatch.runs import guests, rulings
 from statewatch.runs.commits import COMMIT_UNKNOWN
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun
@@ -30,7 +30,9 @@ async def judge_whole(context: Context, live: LiveRun) -> Judgement:
     if not live.run.is_whole_job:
         return Judgement(errors=list(live.errors))
     if live.hold is None:
+        unknown = [] if live.is_orphan else await _catch_up(context, live)
         judgement = await _judge(context, live, context.database.reader)
+        judgement.errors += unknown
         if loss := await lost_commits(context, live):
             return Judgement(errors=[*judgement.errors, loss])
         return judgement
@@ -69,6 +71,10 @@ async def return_approvals(context: Context, run: Run) -> None:
 def conclude(run: Run, judgement: Judgement) -> None:
     rulings.conclude(run, judgement)
     run.ended_at = now()
+
+
+async def _catch_up(context: Context, live: LiveRun) -> list[Unjudged]:
+    return await guests.catch_up(context, live, closes=not live.takes_writes)
 
 
 async def _judge(context: Context, live: LiveRun, reader: Reader) -> Judgement:

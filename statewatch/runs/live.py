@@ -52,6 +52,10 @@ class LiveRun:
         self.probing: set[Call] = set()
         self.began = self.last_active = time.monotonic()
         self.is_orphan = False  # it was taken over from a sidecar that died
+        self.is_guest = False  # it is another sidecar's, and is here for one commit
+        # As of its last look for guests: how many commits they had tried, and how many lists of
+        # intents they could know of.
+        self.guest_commits, self.intent_lists_shared = 0, len(run.intent_lists)
         # How many changes it has kept, before netting.
         self.kept_changes = 0
         # The size of the tool results that it has kept.

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import SecretStr
 
 from statewatch.config.settings import Settings
+from statewatch.core.errors import Unavailable
 from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run
 from statewatch.core.records import Catalog, Row
 from statewatch.core.redaction import Redaction
@@ -39,6 +40,9 @@ class MemoryStore:
 
     async def load_run(self, run_id: str) -> Run | None:
         return None
+
+    async def load_with_policies(self, run_id: str) -> tuple[Run, Sequence[str]]:
+        raise Unavailable("There is no ledger.")
 
     async def count_commits(self, run_id: str) -> int:
         return 0
@@ -94,6 +98,7 @@ class PlayedCommit:
     captured: Captured
     reader: Reader
     in_held_run: bool = True  # a player has one connection, so it is there if its run is held
+    xid: str | None = None
 
     async def judged(self, judging: Judging, policy_digest: str) -> Judgement:
         return await judging(self.reader)

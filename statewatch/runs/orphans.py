@@ -11,11 +11,11 @@ from statewatch.core import sqlstates
 from statewatch.core.errors import BadInput
 from statewatch.core.model import Run, Unjudged
 from statewatch.core.redaction import has_hash
-from statewatch.policy import parse_policies
 from statewatch.policy.reader import Judgement
 from statewatch.runs import endings
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun
+from statewatch.runs.revival import revived
 
 log = structlog.get_logger()
 
@@ -39,7 +39,7 @@ async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) ->
         judgement.errors.append(Unjudged("its sidecar died, and the ledger has it redacted"))
     elif run.is_whole_job:
         try:
-            judgement = await _judge_patiently(context, _revived(context, run, policy_texts))
+            judgement = await _judge_patiently(context, revived(context, run, policy_texts))
         except BadInput as error:
             judgement.errors.append(Unjudged("its policies cannot be read", detail=str(error)))
         except Exception as error:  # left open, it would be the next sidecar's trouble too
@@ -49,18 +49,9 @@ async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) ->
     context.ended(run)
 
 
-def _revived(context: Context, run: Run, policy_texts: Sequence[str]) -> LiveRun:
-    loaded = parse_policies(policy_texts)
-    policies = loaded.for_workflow(run.workflow)
-    if run.request is not None and all(policy.name != "request" for policy in policies.policies):
-        policies = policies.with_request(run.request)
-    live = context.bring_to_life(run, policies, loaded)
-    live.is_orphan = True
-    return live
-
-
 async def _judge_patiently(context: Context, live: LiveRun) -> Judgement:
     """Nobody waits for an orphan's verdict, and what killed its sidecar may not be over."""
+    live.is_orphan = True
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         judgement = await endings.judge_whole(context, live)

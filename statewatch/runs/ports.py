@@ -55,6 +55,9 @@ class Store(Protocol):
     async def load_run(self, run_id: str) -> Run | None:
         """A run of any sidecar, whole, with its net changes; redacted values stay hashes."""
 
+    async def load_with_policies(self, run_id: str) -> tuple[Run, Sequence[str]]:
+        """And the texts of the policy files that it began with. Raises Unavailable."""
+
     async def count_commits(self, run_id: str) -> int:
         """How many of the run's commits it has entries for. Raises Unavailable."""
 
@@ -80,6 +83,30 @@ class Store(Protocol):
 
         With `run`, only those that it still holds: they may have been given back before.
         """
+
+
+class Sharing(Protocol):
+    """What a run's owner and its guests know of each other. Each method raises Unavailable."""
+
+    async def share_call(self, run: Run, trace_id: str, in_flight: Sequence[Call]) -> bool:
+        """Make the trace stand for the run. False if it stands for another that is open."""
+
+    async def run_id_of_trace(self, trace_id: str) -> str | None: ...
+
+    async def is_open_elsewhere(self, run_id: str) -> bool:
+        """Whether its owner is another sidecar, which takes in what guests record."""
+
+    async def calls_in_flight(self, run_id: str) -> list[Call]:
+        """As they were last shared."""
+
+    async def line_up_as_guest(self, run_id: str, xid: str | None) -> bool:
+        """Wait for the run's earlier commits; later ones wait for this transaction.
+
+        False if the line is closed.
+        """
+
+    async def line_up(self, run_id: str, xid: str | None = None, *, closes: bool = False) -> int:
+        """The same for the owner. Returns how many commits guests have tried; all are over."""
 
 
 class Listener:
@@ -139,6 +166,10 @@ class PendingCommit(Protocol):
 
     @property
     def captured(self) -> Captured: ...
+
+    @property
+    def xid(self) -> str | None:
+        """PostgreSQL's id of it."""
 
     @property
     def in_held_run(self) -> bool:

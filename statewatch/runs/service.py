@@ -55,7 +55,9 @@ class Runs:
 
         One that is `vetoed` is judged and recorded, but refused whatever the policies say.
         """
-        live, objection = await self._writes.destination(claim, in_held_run=pending.in_held_run)
+        live, objection = await self._writes.destination(
+            claim, in_held_run=pending.in_held_run, xid=pending.xid
+        )
         if claim.rivals and not objection:
             resolution = await doubts.resolve(live, claim.rivals, pending)
             if resolution is doubts.Resolution.REFUSED:
@@ -71,7 +73,11 @@ class Runs:
         calls = self.attribution.calls_of(live, claim)
         if objection:
             return self._commits.refuse(live, calls, pending.captured, Refusal(objection))
-        return await self._commits.propose(live, calls, pending, vetoed=vetoed)
+        refusal = await self._commits.propose(live, calls, pending, vetoed=vetoed)
+        if refusal and live.is_guest:  # its owner waits for the transaction, and then looks
+            with suppress(Unavailable):
+                await self.context.store.flush()
+        return refusal
 
     async def observe(self, claim: Claim, captured: Captured, subject: Subject) -> None:
         """Judge changes that have happened. Those of no run, or of an ended one, are let go."""
@@ -143,7 +149,8 @@ class Runs:
             run.params.update(params)
             run.metadata = merged
             self.context.store.note_params(run)
-        if restated:  # a sidecar that took the run over without them could pass it
+        if restated or (params and self.context.settings.shares_runs):
+            # A guest, or a sidecar that took the run over, could pass it without them.
             with suppress(Unavailable):
                 await self.context.store.flush()
         return run

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from statewatch.core.errors import StatewatchError, Unavailable
 from statewatch.core.model import UNATTRIBUTED, Run
+from statewatch.runs import guests
 from statewatch.runs.attribution import Attribution, Claim
 from statewatch.runs.context import Context, new_id
 from statewatch.runs.live import LiveRun
@@ -21,9 +22,11 @@ class Writes:
     def __init__(self, context: Context, registry: Registry, attribution: Attribution) -> None:
         self._context, self._registry, self._attribution = context, registry, attribution
 
-    async def destination(self, claim: Claim, *, in_held_run: bool) -> Destination:
+    async def destination(
+        self, claim: Claim, *, in_held_run: bool, xid: str | None = None
+    ) -> Destination:
         try:
-            found = claim.live or await self._named(claim)
+            found = claim.live or await self._named(claim, xid)
         except StatewatchError as error:
             return Destination(self._lone_write(), str(error))
         if found is None:
@@ -58,18 +61,27 @@ class Writes:
                 runs.append(await self._registry.ended(run_id))
         return any(run.per_run for run in runs)
 
-    async def _named(self, claim: Claim) -> LiveRun | Run | None:
+    async def _named(self, claim: Claim, xid: str | None) -> LiveRun | Run | None:
         """The run that it names, which may have ended. Raises if it must not go unattributed."""
-        run_id = claim.run_id or self._attribution.run_id_of_trace(claim.trace_id)
-        if run_id is None:
-            return None
         try:
-            return await self._registry.find_or_open(run_id, claim.workflow)
+            run_id = claim.run_id or await self._run_id_of_trace(claim.trace_id)
+            if run_id is None:
+                return None
+            is_local = self._registry.knows(run_id)
+            elsewhere = None if is_local else await guests.as_guest(self._context, run_id, xid)
+            return elsewhere or await self._registry.find_or_open(run_id, claim.workflow)
         except Unavailable:
             # Where nothing is enforced, the ledger's trouble must not become the application's.
             if self._context.enforcing(self._context.policies) or self._registry.trials:
                 raise
             return None
+
+    async def _run_id_of_trace(self, trace_id: str | None) -> str | None:
+        """The ledger knows best, since another sidecar's run may have entered the trace since."""
+        sharing, shared = self._context.sharing, None
+        if trace_id and sharing and self._attribution.tags_count:
+            shared = await sharing.run_id_of_trace(trace_id)
+        return shared or self._attribution.run_id_of_trace(trace_id)
 
     def _lone_write(self) -> LiveRun:
         context = self._context

@@ -1,0 +1,135 @@
+"""A run whose writes pass the gates of several sidecars.
+
+A backend's pool does not know which sidecar owns a run. Another one, the run's *guest*, reads the
+run from the ledger for each commit, judges that by the run's policies and records it there. All
+commits of the run line up in PostgreSQL, and each waits for those before it. The owner takes in
+what guests have recorded before it judges anything, and closes the line before the verdict.
+"""
+
+from dataclasses import replace
+
+from statewatch.core import sqlstates
+from statewatch.core.errors import Conflict, Unavailable
+from statewatch.core.model import UNATTRIBUTED, Call, Decision, Run, Unjudged
+from statewatch.core.redaction import has_hash, is_redacted
+from statewatch.policy.hashes import reading_hashes
+from statewatch.policy.reader import Judgement
+from statewatch.runs.context import Context
+from statewatch.runs.live import LiveRun, Phase
+from statewatch.runs.revival import in_catalog, revived
+
+_OUT_OF_TOUCH = Unjudged(
+    "the ledger was out of reach, so what the run wrote through other sidecars is not known",
+    sqlstate=sqlstates.CONNECTION_FAILURE,
+)
+_REDACTED = Unjudged("it wrote through another sidecar, and its rules read what is redacted")
+
+
+# The guest's side.
+
+
+async def as_guest(context: Context, run_id: str, xid: str | None) -> LiveRun | None:
+    """Another sidecar's open run, for this one transaction, whose turn it now is.
+
+    Raises Conflict if the run cannot take it, and Unavailable.
+    """
+    sharing = context.sharing
+    if sharing is None or not await sharing.is_open_elsewhere(run_id):
+        return None
+    in_time = await sharing.line_up_as_guest(run_id, xid)
+    in_flight = await sharing.calls_in_flight(run_id)
+    run, policy_texts = await context.store.load_with_policies(run_id)
+    if run.per_run:
+        raise Conflict(f"Run {run_id} is held in one transaction by another sidecar.")
+    in_flight = _add_calls(run, in_flight)
+    # Naming a run of another agent must not lift what holds for all of this one's writes.
+    live = revived(context, run, policy_texts, context.policies.for_workflow(UNATTRIBUTED))
+    live.is_guest, live.in_flight = True, in_flight
+    live.errors = [*run.errors, *([_REDACTED] if _reads_hashes(live) else [])]
+    if run.ending or not in_time:
+        live.phase = Phase.ENDING
+    return live
+
+
+def _add_calls(run: Run, announced: list[Call]) -> list[Call]:
+    """Returns those that have not finished, as far as the ledger knows."""
+    calls = {call.id: call for call in run.calls}
+    for call in announced:
+        calls.setdefault(call.id, call).traceparent = call.traceparent
+    run.calls = sorted(calls.values(), key=lambda call: call.seq)
+    return [calls[call.id] for call in announced if not calls[call.id].ended_at]
+
+
+# The owner's side.
+
+
+async def announce(context: Context, live: LiveRun, call: Call) -> bool:
+    """Let guests know the call's trace, and the run so far. False if the trace is another run's."""
+    if not (context.sharing and context.settings.shares_runs and live.run.is_whole_job):
+        return True
+    calls = [each for each in [*live.in_flight, call] if each.is_listed and not live.hold]
+    try:
+        await context.store.flush()
+        return await context.sharing.share_call(live.run, call.trace_id or "", calls)
+    except Unavailable:
+        if _OUT_OF_TOUCH not in live.errors:
+            live.errors.append(_OUT_OF_TOUCH)
+        return True
+
+
+async def catch_up(
+    context: Context, live: LiveRun, xid: str | None = None, *, closes: bool = False
+) -> list[Unjudged]:
+    """Take in what guests have decided, and say what keeps the run from being known whole.
+
+    `xid` is the transaction that is about to be judged. After `closes`, no guest is let in.
+    """
+    if live.is_guest:
+        return live.errors
+    run, sharing = live.run, context.sharing
+    if not (sharing and context.settings.shares_runs and run.is_whole_job) or run.per_run:
+        return []
+    lists_before, lists = live.intent_lists_shared, len(run.intent_lists)
+    try:
+        guest_commits = await sharing.line_up(run.id, xid, closes=closes)
+        if guest_commits > live.guest_commits:
+            stored = await context.store.load_run(run.id)
+            _take_in(context, live, stored or replace(run, errors=[_OUT_OF_TOUCH]), lists_before)
+    except Unavailable:
+        return [_OUT_OF_TOUCH]
+    live.guest_commits, live.intent_lists_shared = max(live.guest_commits, guest_commits), lists
+    return [_REDACTED] if guest_commits and _reads_hashes(live) else []
+
+
+def _take_in(context: Context, live: LiveRun, stored: Run, intent_lists: int) -> None:
+    run, known = live.run, {decision.id for decision in live.run.decisions}
+    calls = {call.id: call for call in run.calls}
+    live.errors += [error for error in stored.errors if error not in live.errors]
+    for found in stored.decisions:
+        if found.by_guest and found.id not in known:
+            own_call = calls.get(found.call.id) if found.call else None
+            decision = replace(in_catalog(context.database.catalog, found), call=own_call)
+            _add_decision(context, live, decision, intent_lists)
+    # Its tool server does use a gate.
+    run.warnings[:] = [warning for warning in run.warnings if warning.kind != "gate_unused"]
+
+
+def _add_decision(context: Context, live: LiveRun, decision: Decision, intent_lists: int) -> None:
+    """The guest has recorded and counted it. It knew of at least so many lists of intents."""
+    if lack := context.sizes.objection(live.run, decision.changes):
+        decision = replace(decision, changes=(), errors=[*decision.errors, lack])
+    if decision.kept:
+        live.keep(decision, Judgement(intent_lists=intent_lists))
+    live.run.decisions.append(decision)
+    context.sizes.add_decision(live.run, decision)
+
+
+def _reads_hashes(live: LiveRun) -> bool:
+    run = live.run
+    if has_hash([run.request, [intent.get("expect") for intent in run.stated_intents]]):
+        return True
+    changes = (change for decision in run.decisions if decision.kept for change in decision.changes)
+    if any(is_redacted(each.row[at]) for each in changes for at in each.table.key_positions):
+        return True
+    rules = [rule for policy in live.policies.policies for rule in policy.rules]
+    return any(reading_hashes(rules, run))
