@@ -6,12 +6,17 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# `wal` reads the database's changes instead of standing in their way; see docs/wal.md. The ledger
+# is then in another database, and tool servers keep the connections that they have.
+capture: gate
+
 database:
   name: app
-  role: agent # the gated login, used by the agent alone
+  role: agent # the gated login, used by the agent alone; or the one that reads the WAL
   schemas: [public]
   tables: [] # globs for init --table
   exclude: [] # and for init --exclude
+  keepIdentity: [] # and for init --keep-identity, with `capture: wal`
   urlSecret: {name: statewatch, key: database-url} # as that role
   ledgerUrlSecret: {name: statewatch, key: ledger-url} # as statewatch_ledger
   # Files that the URLs name, such as a CA certificate, for the sidecar, init and the console.
@@ -25,6 +30,7 @@ database:
 init:
   enabled: true
   ownerUrlSecret: {name: statewatch-owner, key: url} # given to this Job and nothing else
+  ledgerOwnerUrlSecret: {name: statewatch-owner, key: ledger-url} # likewise; for `capture: wal`
   # For roles that init creates: the passwords in the two URLs above. Set them to null if both
   # roles exist, and only then: init would make up passwords and print them in the Job's log.
   rolePasswordSecret: {name: statewatch, key: role-password}
@@ -83,7 +89,7 @@ agent:
   name: "" # the `agent` label; the release's name if empty
   replicas: 1
   containers: [] # each is given STATEWATCH_URL
-  toolServers: [] # containers too; each is given a DATABASE_URL that points at the gate
+  toolServers: [] # containers too; behind the gate, each is given a DATABASE_URL for it
   volumes: []
   serviceAccountName: ""
   terminationGracePeriodSeconds: 60 # your containers' time to stop, plus the sidecar's drain
@@ -115,6 +121,7 @@ podMonitor:
   labels: {}
 
 # The rules cover every agent that Prometheus scrapes, so enable them in one release only.
+# With `capture: wal` they lack the alerts on the gate: if any release has a gate, choose that one.
 prometheusRule:
   enabled: false
   objective: 0.99 # the share of judged runs that should pass

@@ -20,7 +20,7 @@ def render(*arguments, chart=CHART, release="desk"):
     return {(item["kind"], item["metadata"]["name"]): item for item in rendered}
 
 
-@pytest.mark.parametrize("values", [(), EXAMPLE])
+@pytest.mark.parametrize("values", [(), EXAMPLE, (*EXAMPLE, "--set=capture=wal")])
 def test_it_lints(values):
     assert "0 chart(s) failed" in output(program("helm"), "lint", "--strict", CHART, *values)
 
@@ -79,6 +79,11 @@ def test_settings_keep_their_values_and_replace_the_pod(tmp_path):
         ("config.database=postgresql://agent:secret@db/app", "use database.urlSecret"),
         ("config.redact.key=secret", "STATEWATCH_REDACT_KEY"),
         ("config.review.api_key=secret", "review.apiKeySecret"),
+        ("capture=log", "capture"),
+        ("config.capture=wal", "use capture"),
+        ("capture=wal,config.pg_listen=6432", "has none"),
+        ("capture=wal,init.ledgerOwnerUrlSecret=null", "init.ledgerOwnerUrlSecret"),
+        ("database.keepIdentity={orders}", "goes with `capture: wal`"),
         ("agent.containers=null", "needs agent.containers"),
     ],
 )
@@ -160,6 +165,30 @@ def test_with_tls_the_agent_gets_the_issuer_and_never_the_key(tmp_path):
     assert secret_files(sidecar) == {config["http_tls_cert"], config["http_tls_key"]}
     assert secret_files(agent) == {env["STATEWATCH_CA_FILE"]} and mine in agent["volumeMounts"]
     assert env["STATEWATCH_URL"] == "https://127.0.0.1:8400"
+
+
+def test_reading_the_wal_needs_no_gate_and_sets_up_two_databases(tmp_path):
+    values = {"database": {"keepIdentity": ["events"]}, "prometheusRule": {"enabled": True}}
+    rendered, specs = pods(tmp_path, values | {"capture": "wal"})
+    [config] = documents(rendered["ConfigMap", "desk-statewatch"]["data"]["statewatch.yaml"])
+    assert config["capture"] == "wal"
+    assert specs["agent"]["initContainers"][1]["env"] == []
+    assert [
+        (" ".join(each["args"]), [v["valueFrom"]["secretKeyRef"]["key"] for v in each["env"]])
+        for each in specs["init"]["containers"]
+    ] == [
+        (
+            "init --capture wal --role desk_agent --schema public --keep-identity events",
+            ["url", "role-password"],
+        ),
+        ("init --ledger-only", ["ledger-url", "ledger-password"]),
+    ]
+    [everything] = documents((ROOT / "exporters/prometheus/rules.yaml").read_text())
+    kept = rendered["PrometheusRule", "desk-statewatch"]["spec"]["groups"][0]["rules"]
+    assert [rule["alert"] for rule in everything["groups"][0]["rules"] if rule not in kept] == [
+        "StatewatchSilentFailureRolledBack",
+        "StatewatchCommitsFailing",
+    ]
 
 
 def test_long_release_names_give_valid_and_distinct_names():

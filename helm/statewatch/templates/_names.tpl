@@ -14,6 +14,11 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{/* Not empty if the WAL is read. Values that are reused from an older release have no `capture`. */}}
+{{- define "statewatch.readsWal" -}}
+{{- if eq (.Values.capture | default "gate") "wal" }}true{{ end -}}
+{{- end }}
+
 {{/* The metadata of an object. Takes a list: the context, a suffix for the name, more labels. */}}
 {{- define "statewatch.metadata" -}}
 {{- $root := index . 0 -}}

@@ -39,7 +39,7 @@ statewatch/config: {{ print (include "statewatch.config" .) .Values.review.instr
     {{- end }}
   ports:
     - {name: sw-metrics, containerPort: {{ int .Values.sidecar.metricsPort }}}
-  # The containers after this one start once the gate takes connections.
+  # The containers after this one start once it takes connections.
   startupProbe:
     httpGet: {path: /readyz, port: {{ int .Values.sidecar.metricsPort }}}
     periodSeconds: 1
@@ -124,13 +124,15 @@ statewatch/config: {{ print (include "statewatch.config" .) .Values.review.instr
 {{- end }}
 {{- end }}
 
-{{/* Items of a tool server's env. */}}
+{{/* Items of a tool server's env. Without a gate there are none. */}}
 {{- define "statewatch.toolServerEnv" -}}
+{{- if not (include "statewatch.readsWal" .) -}}
 {{- $port := .Values.config.pg_listen | default 6432 | toString | splitList ":" | last -}}
 {{- $role := urlquery .Values.database.role | replace "+" "%20" -}}
 {{- $name := urlquery .Values.database.name | replace "+" "%20" -}}
 - name: DATABASE_URL
   value: postgresql://{{ $role }}@127.0.0.1:{{ $port }}/{{ $name }}
+{{- end }}
 {{- end }}
 
 {{- define "statewatch.policyConfigMap" -}}
@@ -148,6 +150,9 @@ statewatch/config: {{ print (include "statewatch.config" .) .Values.review.instr
 {{- $config := deepCopy .Values.config -}}
 {{- $_ := set $config "agent" (.Values.agent.name | default .Release.Name) -}}
 {{- $_ = set $config "metrics_listen" (printf "%s:%d" .Values.listenHost (int .Values.sidecar.metricsPort)) -}}
+{{- if include "statewatch.readsWal" . -}}
+{{- $_ = set $config "capture" "wal" -}}
+{{- end -}}
 {{- if include "statewatch.policyConfigMap" . -}}
 {{- $_ = set $config "policies" (list "/etc/statewatch/policies") -}}
 {{- end -}}

@@ -3,6 +3,7 @@
   "ledger" "database.ledgerUrlSecret"
   "agent" "agent.name"
   "mode" "mode"
+  "capture" "capture"
   "policies" "policies.files"
   "metrics_listen" "listenHost and sidecar.metricsPort"
   "pg_password" "a secretKeyRef for STATEWATCH_PG_PASSWORD in sidecar.env"
@@ -18,6 +19,11 @@
 {{- if $found }}
 {{- fail (printf "config.%s does not belong in the ConfigMap; use %s." $key $instead) }}
 {{- end }}
+{{- end }}
+{{- if include "statewatch.readsWal" . }}
+{{- if .Values.config.pg_listen }}{{ fail "config.pg_listen is the gate's, and `capture: wal` has none." }}{{ end }}
+{{- else if .Values.database.keepIdentity }}
+{{- fail "database.keepIdentity goes with `capture: wal`." }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap

@@ -1,4 +1,5 @@
 {{- if .Values.init.enabled }}
+{{- $wal := include "statewatch.readsWal" . }}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -32,6 +33,10 @@ spec:
           {{- include "statewatch.container" . | nindent 10 }}
           args:
             - init
+            {{- if $wal }}
+            - --capture
+            - wal
+            {{- end }}
             - --role
             - {{ .Values.database.role | quote }}
             {{- range .Values.database.schemas }}
@@ -46,13 +51,29 @@ spec:
             - --exclude
             - {{ quote . }}
             {{- end }}
+            {{- range .Values.database.keepIdentity }}
+            - --keep-identity
+            - {{ quote . }}
+            {{- end }}
           env:
             {{- include "statewatch.secretEnv" (dict
               "STATEWATCH_DATABASE" .Values.init.ownerUrlSecret
               "STATEWATCH_ROLE_PASSWORD" .Values.init.rolePasswordSecret
+              "STATEWATCH_LEDGER_PASSWORD" (empty $wal | ternary .Values.init.ledgerPasswordSecret dict)) | trim | nindent 12 }}
+          resources:
+            {{- toYaml .Values.init.resources | nindent 12 }}
+          volumeMounts: {{ toJson .Values.database.volumeMounts }}
+        {{- if $wal }}
+        - name: ledger
+          {{- include "statewatch.container" . | nindent 10 }}
+          args: [init, --ledger-only]
+          env:
+            {{- include "statewatch.secretEnv" (dict
+              "STATEWATCH_DATABASE" (required "`capture: wal` needs init.ledgerOwnerUrlSecret." .Values.init.ledgerOwnerUrlSecret)
               "STATEWATCH_LEDGER_PASSWORD" .Values.init.ledgerPasswordSecret) | trim | nindent 12 }}
           resources:
             {{- toYaml .Values.init.resources | nindent 12 }}
           volumeMounts: {{ toJson .Values.database.volumeMounts }}
+        {{- end }}
       volumes: {{ toJson .Values.database.volumes }}
 {{- end }}

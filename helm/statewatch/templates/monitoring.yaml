@@ -19,11 +19,22 @@ kind: PrometheusRule
 metadata:
   {{- include "statewatch.metadata" (list . "" .Values.prometheusRule.labels) | nindent 2 }}
 spec:
-  {{- .Files.Get "files/rules.yaml"
+  {{- $rules := .Files.Get "files/rules.yaml"
     | replace "vector(0.99)" (printf "vector(%v)" .Values.prometheusRule.objective)
     | replace "docs/runbook.md" .Values.prometheusRule.runbookUrl
-    | replace "http://127.0.0.1:8480" (.Values.prometheusRule.consoleUrl | default "http://127.0.0.1:8480" | trimSuffix "/")
-    | nindent 2 }}
+    | replace "http://127.0.0.1:8480" (.Values.prometheusRule.consoleUrl | default "http://127.0.0.1:8480" | trimSuffix "/") }}
+  {{- if include "statewatch.readsWal" . }}
+  {{- $parsed := fromYaml $rules }}
+  {{- range $group := $parsed.groups }}
+  {{- $kept := list }}
+  {{- range $group.rules }}
+  {{- if not (has .alert (list "StatewatchSilentFailureRolledBack" "StatewatchCommitsFailing")) }}{{ $kept = append $kept . }}{{ end }}
+  {{- end }}
+  {{- $_ := set $group "rules" $kept }}
+  {{- end }}
+  {{- $rules = toYaml $parsed }}
+  {{- end }}
+  {{- $rules | nindent 2 }}
 {{- end }}
 {{- if .Values.dashboard.enabled }}
 ---
