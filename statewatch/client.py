@@ -214,6 +214,11 @@ class _RunBase:
         return self.result.get("verdict")
 
     @property
+    def resolution(self) -> Document | None:
+        """What a person made of the run's findings, as of the last `get`."""
+        return self.result.get("resolution")
+
+    @property
     def findings(self) -> list[Document]:
         return list(self.result["findings"])
 

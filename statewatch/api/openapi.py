@@ -14,6 +14,7 @@ from statewatch.core.model import (
     Ending,
     Kind,
     Outcome,
+    ResolvedAs,
     ReviewVerdict,
     Ruling,
     Speaker,
@@ -163,6 +164,19 @@ class ReviewAnswer(_Answer):
     output_tokens: int
 
 
+class ResolutionAnswer(_Answer):
+    """What a person made of the run's alarms. It has no say in the run's verdict."""
+
+    outcome: ResolvedAs
+    by: str
+    reason: str
+    raised_by: list[str]
+    """Each `policy/rule` that objected, and `reviewer` if the run was suspect."""
+    mistaken: list[str]
+    """Those whose alarm was false."""
+    at: datetime
+
+
 class RunAnswer(_Answer):
     id: str
     agent: str
@@ -192,6 +206,9 @@ class RunAnswer(_Answer):
     changes: list[ChangeAnswer]
     """The net changes, with whole rows."""
     review: ReviewAnswer | None
+    resolution: ResolutionAnswer | None
+    earlier_resolutions: list[ResolutionAnswer]
+    """Those that were corrected, oldest first."""
     calls: list[CallAnswer]
     decisions: list[DecisionAnswer]
     messages: list[UtteranceAnswer]

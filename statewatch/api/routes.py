@@ -1,6 +1,7 @@
 """The run API: each route reads its body, asks `Runs` and answers with a document."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from statewatch.api.bodies import (
 from statewatch.api.otlp import OtlpApi
 from statewatch.core import tracing
 from statewatch.core.documents import call_document, run_document, run_json
-from statewatch.core.errors import NotFound, StatewatchError
+from statewatch.core.errors import NotFound, StatewatchError, Unavailable
 from statewatch.core.model import Call, Run
 from statewatch.dialogue.formats import read_messages
 from statewatch.review.reviewer import Reviewer
@@ -84,6 +85,7 @@ class RunApi:
         if request.method != "PATCH":
             run = await self.runs.get(_run_id(request))
             await self.reviewer.refresh(run)
+            await self._refresh_resolutions(run)
             return self._run(run)
         body = await self._read(request, AmendRun)
         run = await self.runs.amend(
@@ -143,6 +145,12 @@ class RunApi:
             self.runs.keep_result(call, body.result)
         self.runs.finish_call(call, is_error=body.is_error, error=body.error, outcome=body.outcome)
         return self._call(call, 200)
+
+    async def _refresh_resolutions(self, run: Run) -> None:
+        """People resolve a run in other processes, while this one may still have it in memory."""
+        if run.ending and (run.is_resolvable or run.review):
+            with suppress(Unavailable):
+                run.resolutions = await self.runs.context.store.resolutions_of(run.id)
 
     async def _read(self, request: Request, model: type[BodyType]) -> BodyType:
         return await read_body(request, model, self.body_limit)

@@ -1,10 +1,13 @@
 """Options that the commands over the ledger share."""
 
+import getpass
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any
 
 import typer
+
+from statewatch.core.errors import BadInput
 
 _TIME = "an age (30m, 12h, 7d) or an ISO date or time, in UTC unless it says"
 
@@ -20,6 +23,16 @@ RuleOption = Annotated[
 ]
 LimitOption = Annotated[int, typer.Option(min=0, max=10**9, help="The most to list; 0 for all.")]
 FullOption = Annotated[bool, typer.Option("--full", help="Cut no value or list short.")]
+ByOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Who decides. The default is your login name.")
+]
+
+
+def person(by: str | None) -> str:
+    try:
+        return getpass.getuser() if by is None else by
+    except (OSError, KeyError):
+        raise BadInput("This account has no name. Say who decides with --by NAME.") from None
 
 
 def moment(text: str | None) -> datetime | None:

@@ -11,7 +11,16 @@ from typer import style
 from statewatch.core import jsontext
 from statewatch.core.differences import Passage, compare
 from statewatch.core.documents import change_document
-from statewatch.core.model import Decision, Finding, IntentList, Review, Unjudged
+from statewatch.core.model import (
+    AWAITING_APPROVAL,
+    Decision,
+    Finding,
+    IntentList,
+    Review,
+    Run,
+    RunResolution,
+    Unjudged,
+)
 from statewatch.core.records import Change
 from statewatch.core.redaction import Redaction
 from statewatch.ledger.approvals import ApprovalRequest, HeldAttempt
@@ -22,7 +31,7 @@ _COLOURS = {
     **dict.fromkeys(("pass", "ok", "allowed", "approved", "used", "insert"), "green"),
     **dict.fromkeys(("fail", "fail (silent)", "blocked", "denied", "delete"), "red"),
     **dict.fromkeys(("wrong", "missing", "extra"), "red"),
-    **dict.fromkeys(("error", "unchecked", "would_block", "held", "pending", "update"), "yellow"),
+    **dict.fromkeys(("error", "unchecked", "would_block", "pending", "update"), "yellow"),
     "suspect": "yellow",
 }
 _MOST_CHANGES, _LONGEST_VALUE = 50, 120
@@ -37,12 +46,16 @@ def runs_table(runs: Iterable[RunSummary]) -> Iterator[str]:
     rows = [
         (
             *(run.id, _time(run.started_at), run.workflow, _ending(run)),
-            *(_verdict(run.verdict, run.silent), str(run.records or 0) if run.ending else ""),
+            *(_verdict(run), str(run.records or 0) if run.ending else ""),
             ", ".join(run.rules or ()),
         )
         for run in runs
     ]
     titles = ("RUN", "STARTED (UTC)", "WORKFLOW", "ENDING", "VERDICT", "CHANGES", "RULES")
+    return table_lines(titles, rows)
+
+
+def table_lines(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [
         max(cell_len(plain(cell)) for cell in cells) for cells in zip(titles, *rows, strict=True)
     ]
@@ -60,7 +73,7 @@ def run_lines(
 ) -> Iterator[str]:
     """Without `full`, long values and long lists of changes are cut short."""
     run = found.run
-    verdict = _word(_verdict(run.verdict, run.silent)) if run.ending else "open"
+    verdict = _word(_verdict(run)) if run.ending else "open"
     rehearsal = " (rehearsal)" if run.rehearse else ""
     yield f"{_painted(f'Run {plain(run.id)}', bold=True)}: {verdict}{rehearsal}"
     yield from _indented(_painted(plain(doubt), fg="red") for doubt in found.doubts)
@@ -78,6 +91,7 @@ def run_lines(
         "trace": run.trace_id,
     }
     yield from (f"  {name:9}{plain(fact)}" for name, fact in facts.items() if fact)
+    yield from _section("Resolution", resolution_lines(run.resolutions))
     yield from _section("Intents", _intents(run.intent_lists, full))
     yield from _section("Findings", _findings(run.findings, run.errors, full))
     yield from _section("Warnings", (plain(warning.message) for warning in run.warnings))
@@ -86,7 +100,7 @@ def run_lines(
     yield from _section(f"Net changes ({state})", list(_diff(run.changes, full)) or ["none"])
     calls = (
         f"{plain(call.id)} {plain(call.tool)} {_named_values(call.arguments, full)}: "
-        + _word(call.outcome or "unfinished")
+        + _ruling(call.outcome or "unfinished")
         + (f" -> {_value(call.result, full)}" if call.result is not None else "")
         for call in run.calls
     )
@@ -97,6 +111,14 @@ def run_lines(
     yield from _section("Dialogue", [*said, *["(part of it is missing)"] * run.dialogue_cut])
     decisions = (line for each in run.decisions for line in _decision(each, requests, full))
     yield from _section("Decisions", decisions)
+
+
+def resolution_lines(resolutions: Sequence[RunResolution]) -> Iterator[str]:
+    for each in reversed(resolutions):
+        note = "" if each is resolutions[-1] else " (replaced)"
+        yield plain(f"{each.outcome} by {each.by} at {_time(each.at)} UTC{note}: {each.reason}")
+        if each.mistaken and each.outcome != "false-alarm":
+            yield plain(f"  false alarms: {', '.join(each.mistaken)}")
 
 
 def _intents(lists: Sequence[IntentList], full: bool) -> Iterator[str]:
@@ -150,7 +172,7 @@ def _decision(
     where = f" in {plain(decision.call.id)}" if decision.call else ""
     count = len(decision.changes)
     size = f", {count} record{'s' * (count != 1)}" if decision.subject != "call" else ""
-    yield f"{_time(decision.at)} {decision.subject}{where}{size}: {_word(decision.decision)}"
+    yield f"{_time(decision.at)} {decision.subject}{where}{size}: {_ruling(decision.decision)}"
     for approval in decision.approvals:
         line = f"  approval {approval.id} ({approval.rule})"
         if (request := requests.get(approval.id)) and request.decided_by:
@@ -256,8 +278,15 @@ def _ending(run: RunSummary) -> str:
     return (run.ending or "open") + note
 
 
-def _verdict(verdict: str | None, silent: bool) -> str:
-    return "fail (silent)" if silent else verdict or ""
+def _verdict(run: Run | RunSummary) -> str:
+    if run.resolved_as:
+        return f"{run.verdict} (resolved: {run.resolved_as})"
+    return "fail (silent)" if run.silent else run.verdict or ""
+
+
+def _ruling(word: str) -> str:
+    """A decision, or a call's outcome."""
+    return _painted("awaiting approval", fg="yellow") if word == AWAITING_APPROVAL else _word(word)
 
 
 def _word(word: str) -> str:

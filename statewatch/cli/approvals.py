@@ -1,6 +1,5 @@
 """`statewatch approvals`"""
 
-import getpass
 import sys
 from typing import Annotated
 
@@ -8,19 +7,15 @@ import typer
 
 from statewatch.cli import _ledger as options
 from statewatch.cli._shared import JsonOption, LedgerOption, print_json
-from statewatch.core.errors import BadInput
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="The approval's id.")]
-ByOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Who decides. The default is your login name.")
-]
 ReasonOption = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Why. It is recorded, and may reach the agent.")
 ]
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(help="Answer commits and calls that are held.", no_args_is_help=True)
+    group = typer.Typer(help="Answer commits and calls that await approval.", no_args_is_help=True)
     group.command("list")(list_approvals)
     group.command("approve")(approve)
     group.command("deny")(deny)
@@ -48,8 +43,8 @@ def list_approvals(
         for request in requests:
             attempt = approvals.attempt_of(connection, request)
             if not as_json:
-                held = _ledger_text.attempt_lines(attempt, full)
-                options.print_lines([*_ledger_text.approval_lines(request), *held, ""])
+                attempted = _ledger_text.attempt_lines(attempt, full)
+                options.print_lines([*_ledger_text.approval_lines(request), *attempted, ""])
                 continue
             call = attempt.decision.call if attempt else None
             changes = attempt.decision.changes if attempt else ()
@@ -73,7 +68,7 @@ def list_approvals(
 def approve(
     approval_id: IdArgument,
     ledger: LedgerOption,
-    by: ByOption = None,
+    by: options.ByOption = None,
     reason: ReasonOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -84,11 +79,11 @@ def approve(
 def deny(
     approval_id: IdArgument,
     ledger: LedgerOption,
-    by: ByOption = None,
+    by: options.ByOption = None,
     reason: ReasonOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Refuse what was held. A retry is told so until the answer expires."""
+    """Refuse what awaits approval. A retry is told so until the answer expires."""
     _decide(ledger, approval_id, False, by, reason, as_json)
 
 
@@ -98,10 +93,7 @@ def _decide(
     from statewatch.cli import _ledger_text
     from statewatch.ledger import approvals, reading
 
-    try:
-        who = getpass.getuser() if by is None else by
-    except (OSError, KeyError):
-        raise BadInput("This account has no name. Say who decides with --by NAME.") from None
+    who = options.person(by)
     with reading.connect(ledger, seal=False) as connection:
         request = approvals.decide(connection, approval_id, approve=yes, by=who, reason=reason)
     if as_json:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from statewatch.cli import _ledger as options
+from statewatch.cli import _resolving
 from statewatch.cli._shared import JsonOption, LedgerOption, print_json
 from statewatch.core.errors import NotFound
 
@@ -29,15 +30,21 @@ class ReviewChoice(StrEnum):
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(help="Read recorded runs.", no_args_is_help=True)
+    group = typer.Typer(help="Read and resolve recorded runs.", no_args_is_help=True)
     group.command("list")(list_runs)
     group.command("show")(show)
+    group.command("resolve")(_resolving.resolve)
+    group.command("false-alarms")(_resolving.false_alarms)
     app.add_typer(group, name="runs")
 
 
 def list_runs(
     ledger: LedgerOption,
     silent: Annotated[bool, typer.Option("--silent", help="Only silent failures.")] = False,
+    unresolved: Annotated[
+        bool,
+        typer.Option("--unresolved", help="Only silent failures and suspect runs in the queue."),
+    ] = False,
     rule: options.RuleOption = None,
     workflow: options.WorkflowOption = None,
     agent: options.AgentOption = None,
@@ -66,6 +73,7 @@ def list_runs(
     which = reading.Filter(
         *(options.moment(since), options.moment(until), agent, workflow, rule),
         silent=silent,
+        unresolved=unresolved,
         verdict=verdict.value if verdict else None,
         review=review.value if review else None,
         rolled_back=rolled_back,

@@ -114,6 +114,13 @@ class Approvals(_Section):
     """A URL that is sent each new request as JSON."""
 
 
+class Alarms(_Section):
+    webhook: SecretStr | None = None
+    """A URL that is sent each silent failure and suspect run as JSON."""
+    console_url: str | None = None
+    """The console's address, for the link to the run."""
+
+
 class Settings(_Section):
     database: SecretStr | None = None
     """The application's database, as the gated role. Leave it out to watch through probes alone."""
@@ -168,6 +175,7 @@ class Settings(_Section):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     redact: Redact = Redact()
     approvals: Approvals = Approvals()
+    alarms: Alarms = Alarms()
     review: ReviewSettings = ReviewSettings()
     limits: Limits = Limits()
 

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from statewatch.console import approving, browser, pages
+from statewatch.console import approving, browser, pages, resolving
 from statewatch.console.access import SESSION_COOKIE, Access
 from statewatch.console.overview import count_silent, overview
 from statewatch.console.query import PageQuery
@@ -42,7 +42,12 @@ PAGES: dict[str, tuple[str, Page]] = {
     "/chain": ("chain.html", pages.chain),
 }
 # By the page that has the form, which is sent to that page's own address.
-ACTIONS: dict[str, FormAction] = {"/approvals/{id}": approving.answer}
+ACTIONS: dict[str, FormAction] = {
+    "/approvals/{id}": approving.answer,
+    "/runs/{id:path}": resolving.resolve,
+}
+# The overview was the front page once, so its old addresses still show it.
+_OVERVIEW_PARAMETERS = frozenset({"window", "rehearsals", "rules"})
 _CONNECTIONS = 4  # the ledger lives in the application's own database
 _QUERY_SECONDS = 20
 
@@ -50,13 +55,14 @@ _QUERY_SECONDS = 20
 def build_app(ledger: str, access: Access) -> Starlette:
     """Raises if the ledger cannot be read, so that a wrong URL is told at once."""
     with reading.connect(ledger) as connection:
-        front_page = partial(overview, count_silent(connection))
+        figures = partial(overview, count_silent(connection))
     console = _Console(ledger, access)
     own = resources.files("statewatch.console") / "templates"
     shared = resources.files("statewatch.reliability") / "templates"
     style = (shared / "report.css").read_bytes() + (own / "console.css").read_bytes()
     routes = [
-        Route("/", partial(console.page, "overview.html", front_page)),
+        Route("/", partial(console.front_page, figures)),
+        Route("/overview", partial(console.page, "overview.html", figures)),
         *(Route(path, partial(console.page, *page)) for path, page in PAGES.items()),
         *(Route(path, partial(console.act, path), methods=["POST"]) for path in ACTIONS),
         Route("/sign-in", console.sign_in, methods=["GET", "POST"]),
@@ -82,6 +88,12 @@ class _Console:
         self._ledger, self._access = ledger, access
         self._templates = templates()
         self._connections = anyio.CapacityLimiter(_CONNECTIONS)
+
+    async def front_page(self, figures: Page, request: Request) -> Response:
+        if _OVERVIEW_PARAMETERS.isdisjoint(request.query_params):
+            return await self.page("queue.html", resolving.queue, request)
+        as_overview = Request({**request.scope, "path": "/overview"})
+        return await self.page("overview.html", figures, as_overview)
 
     async def page(self, template: str, values: Page, request: Request) -> Response:
         query = PageQuery(request)

@@ -1,4 +1,4 @@
-"""The first page: silent failures over time, by kind and by rule."""
+"""The overview: silent failures over time, by kind and by rule."""
 
 import math
 from collections import Counter, defaultdict

@@ -44,6 +44,7 @@ def runs(connection: SyncConnection, query: PageQuery) -> Document:
     which = query.filter(
         silent=query.flag("silent"),
         passed=query.flag("passed"),
+        unresolved=query.flag("unresolved"),
         verdict=query.choice("verdict", VERDICTS),
         rule=query.get("rule"),
         broken=query.flag("broken"),
@@ -52,7 +53,9 @@ def runs(connection: SyncConnection, query: PageQuery) -> Document:
     )
     # Each of the two lists is left out while the reader pages through the other.
     before = query.before()
-    only_ended = before or which.silent or which.passed or which.verdict or which.task
+    only_ended = (
+        before or which.unresolved or which.silent or which.passed or which.verdict or which.task
+    )
     fetch_open = partial(reading.open_runs, connection, which)
     still_open = None if only_ended else query.fetched_part(fetch_open, "open", ROWS)
     only_open = still_open and still_open.earlier

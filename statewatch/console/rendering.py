@@ -12,6 +12,7 @@ from statewatch.console.pages import REFUSALS, REVIEW_VERDICTS, VERDICTS
 from statewatch.console.query import REHEARSALS
 from statewatch.core import jsontext
 from statewatch.core.differences import compare
+from statewatch.core.model import AWAITING_APPROVAL, REVIEWER
 from statewatch.core.records import Change
 from statewatch.reliability.page import environment
 from statewatch.reliability.summary import GROUPINGS
@@ -51,8 +52,8 @@ def templates() -> Environment:
     # The choices of the filters, which are shown even when a page cannot be filled.
     made.globals.update(VERDICTS=VERDICTS, REFUSALS=REFUSALS, REVIEW_VERDICTS=REVIEW_VERDICTS)
     made.globals.update(WINDOW_TITLES={name: window.title for name, window in WINDOWS.items()})
-    made.globals.update(GROUPINGS=GROUPINGS, REHEARSALS=REHEARSALS)
-    made.filters.update(time=time, took=took, json=json, clip=clip)
+    made.globals.update(GROUPINGS=GROUPINGS, REHEARSALS=REHEARSALS, REVIEWER=REVIEWER)
+    made.filters.update(time=time, took=took, json=json, clip=clip, spoken=spoken)
     made.tests.update(amount=lambda text: re.fullmatch(r"-?\$?[0-9][0-9.,]{0,40}", text))
     for name in made.list_templates(["html"]):
         made.get_template(name)  # compiled now, so that no page waits for it
@@ -84,6 +85,11 @@ def link(page: str, item: str | None = None, **parameters: object) -> str:
     path = page if item is None else f"{page}/{quote(item, safe='', errors='replace')}"
     given = {name: value for name, value in parameters.items() if value is not None}
     return f"{path}?{urlencode(given, errors='replace')}" if given else path
+
+
+def spoken(name: str) -> str:
+    """A decision, an outcome or the like, in words."""
+    return "awaiting approval" if name == AWAITING_APPROVAL else re.sub("[_-]", " ", name)
 
 
 def time(moment: datetime | None) -> str:

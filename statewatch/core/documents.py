@@ -185,6 +185,8 @@ def _lazy_run_document(run: Run, redaction: Redaction, *, parsed: bool) -> Docum
         "errors": [unjudged_document(error, redaction) for error in run.errors],
         "warnings": [asdict(warning) for warning in run.warnings],
         "review": run.review and asdict(run.review),
+        "resolution": run.resolution and asdict(run.resolution),
+        "earlier_resolutions": [asdict(each) for each in run.resolutions[:-1]],
         "messages": [utterance_document(utterance, redaction) for utterance in run.messages],
         "dialogue_cut": run.dialogue_cut,
         "changes": (shown(change) for change in list(run.changes)),

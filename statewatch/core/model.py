@@ -23,12 +23,14 @@ Outcome = Literal[
 Origin = Literal["api", "implicit", "call", "transaction"]
 
 ReviewVerdict = Literal["ok", "suspect", "error"]
+ResolvedAs = Literal["fixed", "false-alarm", "accepted"]
 Subject = Literal["commit", "call", "probe"]
 Speaker = Literal["system", "user", "assistant", "tool"]
 WarningKind = Literal["gate_unused", "unprobed_tool", "unread_failure"]
 
 UNATTRIBUTED = "unattributed"
 LONGEST_SETTLE_SECONDS = 3600
+REVIEWER = "reviewer"  # among the names of rules, each of which has a slash
 CALL_MARK = "[call "  # how an utterance that is a tool call begins
 # The released name of this decision and outcome. Everywhere else, "held" is said of a run that
 # is kept in one transaction.
@@ -246,6 +248,18 @@ class Erasure:
     changes: Sequence[Mapping[str, Any]]  # its net changes, as `table`, `op` and `records`
 
 
+@dataclass(frozen=True, slots=True)
+class RunResolution:
+    """What a person made of a run's alarms. It has no say in the run's verdict."""
+
+    outcome: ResolvedAs
+    by: str
+    reason: str
+    raised_by: Sequence[str] = ()  # `Run.raised_by` at the time
+    mistaken: Sequence[str] = ()  # those of them whose alarm was false
+    at: datetime = field(default_factory=now)
+
+
 @dataclass(slots=True, eq=False)
 class IntentList:
     """What the customer wants, as it was stated at one time."""
@@ -295,6 +309,7 @@ class Run:
     warnings: list[RunWarning] = field(default_factory=list)
     committed: bool = True  # whether `changes` are in the database
     review: Review | None = None  # the latest
+    resolutions: list[RunResolution] = field(default_factory=list)  # each corrects the one before
     erased: Erasure | None = None  # then it has no rows, values or texts, whatever it did
 
     @property
@@ -324,6 +339,29 @@ class Run:
         if self.review.dialogue_hidden and not self.dialogue_hidden:  # it was masked since
             return False
         return self.review.run_had_ended and self.review.messages == len(self.messages)
+
+    @property
+    def resolution(self) -> RunResolution | None:
+        return self.resolutions[-1] if self.resolutions else None
+
+    @property
+    def resolved_as(self) -> ResolvedAs | None:
+        return self.resolutions[-1].outcome if self.resolutions else None
+
+    @property
+    def raised_by(self) -> list[str]:
+        """Each `policy/rule` that objected, and REVIEWER if the run is suspect.
+
+        A rule counts also if it only blocked a commit, or would have, in a run that then passed.
+        """
+        findings = [*self.findings, *(f for each in self.decisions for f in each.findings)]
+        is_suspect = self.review is not None and self.review.verdict == "suspect"
+        return sorted({f"{f.policy}/{f.rule}" for f in findings}) + [REVIEWER] * is_suspect
+
+    @property
+    def is_resolvable(self) -> bool:
+        alarming = self.verdict in ("fail", "error") or self.resolutions or self.raised_by
+        return self.ending is not None and bool(alarming)
 
     @property
     def ended_cleanly(self) -> bool:

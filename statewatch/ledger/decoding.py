@@ -18,6 +18,7 @@ from statewatch.core.model import (
     IntentList,
     Review,
     Run,
+    RunResolution,
     RunWarning,
     Suspicion,
     Unjudged,
@@ -84,6 +85,8 @@ class Assembly:
             restore_dialogue(run, data["dialogue"])
         if "review" in data:
             run.review = decode_review(data["review"])
+        if "resolution" in data:
+            run.resolutions.append(decode_resolution(data["resolution"]))
         if "call" in data:
             self._add_call(_call(data["call"]))
         if "decision" in data:
@@ -212,6 +215,12 @@ def decode_review(document: Document) -> Review:
     fields["p_wrong"] = None if document["p_wrong"] is None else float(document["p_wrong"])
     fields["findings"] = [Suspicion(**_fields(Suspicion, each)) for each in document["findings"]]
     return Review(**fields)
+
+
+def decode_resolution(document: Document) -> RunResolution:
+    fields = _fields(RunResolution, document)
+    fields["at"] = datetime.fromisoformat(document["at"])
+    return RunResolution(**fields)
 
 
 def _fields(kind: Any, document: Document) -> Document:

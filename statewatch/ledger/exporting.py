@@ -111,6 +111,7 @@ def _fields(body: bytes) -> Document:
     decision = data.get("attempt", data).get("decision", {})
     call = decision.get("call") or data.get("call", {})
     approval = data.get("approval", {})
+    resolution = data.get("resolution", {})
     findings = data.get("end", {}).get("findings") or decision.get("findings", ())
     asked = [approval] if approval else decision.get("approvals", ())
     return fields | {
@@ -122,9 +123,9 @@ def _fields(body: bytes) -> Document:
         "changes": _changes(body) if ROWS in body else None,
         "policy_digest": (decision or data.get("run", {})).get("policy_digest"),
         "approval": ", ".join(each["id"] for each in asked),
-        "state": approval.get("state"),
-        "by": approval.get("decided_by"),
-        "reason": approval.get("reason"),
+        "state": approval.get("state") or resolution.get("outcome"),
+        "by": approval.get("decided_by") or resolution.get("by"),
+        "reason": approval.get("reason") or resolution.get("reason"),
         "details": None if decision or approval else data,
     }
 

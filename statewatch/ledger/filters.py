@@ -44,6 +44,9 @@ _REVIEWED_AS = f"""
         )
     )
 """
+# Of a row of `statewatch.alarms`. The index `unresolved_alarms` has the same condition.
+IS_UNRESOLVED = "cause is not null and resolution is null"
+_IN_QUEUE = f"(at, seq) in (select at, seq from statewatch.alarms where {IS_UNRESOLVED})"
 NO_REVIEW = "none"
 _MOST_SLASHES = 8
 
@@ -70,6 +73,7 @@ class Filter:
     wanting: str | None = None  # of runs: a workflow that is their own, or an intent's
     review: str | None = None  # the verdict of the run's latest review, or NO_REVIEW
     has_dialogue: bool = False
+    unresolved: bool = False  # of runs: they are in the queue
 
     def sql(self) -> tuple[str, list[Any]]:
         """A condition on `statewatch.entries`, and its parameters."""
@@ -88,6 +92,7 @@ class Filter:
             PASSED: self.passed,
             _UNREVIEWED: self.review == NO_REVIEW,
             _HAS_DIALOGUE: self.has_dialogue,
+            _IN_QUEUE: self.unresolved,
             ROLLED_BACK: self.rolled_back,
             IN_REHEARSAL: self.rehearse is True,
             f"not {IN_REHEARSAL}": self.rehearse is False,

@@ -11,7 +11,7 @@ from psycopg import errors
 
 from statewatch.core import jsontext
 from statewatch.core.errors import BadInput, StatewatchError, Unavailable
-from statewatch.core.model import Decision, Ending, Origin, Run, Verdict
+from statewatch.core.model import Decision, Ending, Origin, ResolvedAs, Run, Verdict
 from statewatch.database import connections
 from statewatch.database.connections import SyncConnection as SyncConnection
 from statewatch.ledger import decoding
@@ -56,6 +56,7 @@ class RunSummary(NamedTuple):
     last_call_failed: bool | None = None
     records: int | None = None  # net changes
     rolled_back: bool = False
+    resolved_as: ResolvedAs | None = None
 
 
 class DecisionSummary(NamedTuple):
@@ -79,10 +80,14 @@ class ChainStatus(NamedTuple):
     sidecars: int  # with a live lease
 
 
-_SUMMARY = f"""
+SUMMARY = f"""
     seq, run, agent, workflow, origin, task, model, rehearse, started_at, at, ending, verdict,
     silent, coalesce(kinds, '{{}}'), coalesce(broken, '{{}}'), coalesce(rules, '{{}}'), cost_usd,
-    calls, last_call_failed, records, {ROLLED_BACK}
+    calls, last_call_failed, records, {ROLLED_BACK}, (
+        select substring(split_part(body, ',"data":', 1) from '"resolution":"([a-z-]+)"')
+        from statewatch.entries as own where own.kind = 'resolution' and own.run = entries.run
+        order by own.seq + 0 desc limit 1  -- the sum keeps it from walking back along the chain
+    )
 """
 
 
@@ -152,7 +157,7 @@ def list_runs(
     before: Place | None = None,
 ) -> list[RunSummary]:
     """Runs that have ended, newest first."""
-    rows = _page(connection, _SUMMARY, "ending is not null", which, limit, before)
+    rows = _page(connection, SUMMARY, "ending is not null", which, limit, before)
     return [RunSummary(*row) for row in rows]
 
 

@@ -13,10 +13,11 @@ import structlog
 from statewatch.config.settings import Settings
 from statewatch.core import jsontext
 from statewatch.core.errors import Unavailable
-from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run
+from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run, RunResolution
 from statewatch.core.redaction import Redaction
 from statewatch.database.lines import Patience
-from statewatch.ledger import approvals
+from statewatch.ledger import approvals, resolutions
+from statewatch.ledger.announcing import Announcer
 from statewatch.ledger.checkpoints import load_private_key
 from statewatch.ledger.encoding import Encoder
 from statewatch.ledger.format import label
@@ -28,7 +29,7 @@ from statewatch.ledger.reading import INSTALLED, explain
 from statewatch.ledger.reviews import ReviewQueue
 from statewatch.ledger.sealer import UNSEALED_SECONDS, Sealer
 from statewatch.ledger.shared import SharedRuns
-from statewatch.ledger.webhook import Webhook
+from statewatch.ledger.webhook import Webhook, approval_event
 
 if TYPE_CHECKING:
     from statewatch.policy import PolicySet
@@ -84,7 +85,8 @@ class LedgerStore:
             lambda data: self._outbox.add(lambda: self._encoder.event("checkpoint", data)),
         )
         self.reviews = ReviewQueue(self._reader, self._lease, agent)
-        self._webhook = Webhook(hook.get_secret_value()) if hook else None
+        self._webhook = Webhook(hook.get_secret_value(), "approvals.webhook") if hook else None
+        self._announcer = Announcer(settings.alarms, self._reader, agent)
         self._policies_noted = 0  # the place of the latest load in the outbox
         self._claiming = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
@@ -132,6 +134,8 @@ class LedgerStore:
             raise explain(error.__cause__) or error from None
         loops = (self._lease.keep_renewing, self._outbox.keep_writing, self._sealer.keep_sealing)
         self._tasks = [asyncio.create_task(loop()) for loop in loops]
+        if self._announcer.is_on:
+            self._tasks.append(asyncio.create_task(self._announcer.keep_announcing()))
         for task in self._tasks:
             task.add_done_callback(_report_end)
 
@@ -189,6 +193,11 @@ class LedgerStore:
         await self._sealer.catch_up()
         return await self._loader.with_policies(label(run_id))
 
+    async def resolutions_of(self, run_id: str) -> list[RunResolution]:
+        if not self.healthy:  # an answer from memory must not wait for an outage
+            raise Unavailable("The ledger is not available.")
+        return await resolutions.of_run(self._reader, run_id)
+
     async def count_commits(self, run_id: str) -> int:
         await self.flush()
         await self._sealer.catch_up()
@@ -243,7 +252,7 @@ class LedgerStore:
                 self._sealer.pending_approvals += 1
                 log.info("approval requested", run=run.id, approval=request.id, rule=request.rule)
                 if self._webhook:
-                    self._webhook.announce(request)
+                    self._webhook.announce(approval_event(request), approval=request.id, run=run.id)
         return [Approval(r.id, r.policy, r.rule, r.state, r.reason) for r in requests]
 
     async def return_approvals(self, approvals: Sequence[Approval], run: Run | None = None) -> None:
@@ -278,6 +287,7 @@ class LedgerStore:
         else:
             lost = self._outbox.noted - self._outbox.written
             log.error("the ledger was not closed cleanly", reason=reason, entries_lost=lost)
+        await self._announcer.close()
         if self._webhook:
             await self._webhook.close()
 

@@ -35,7 +35,12 @@ def child_environment(
 ) -> dict[str, str]:
     """`inherited` without the sidecar's credentials, under whatever name, and with the gate."""
     urls = [url.get_secret_value() for url in (settings.database, settings.ledger) if url]
-    keys = (settings.http_token, settings.redact.key, settings.approvals.webhook)
+    keys = (
+        settings.http_token,
+        settings.redact.key,
+        settings.approvals.webhook,
+        settings.alarms.webhook,
+    )
     secrets = {key.get_secret_value() for key in keys if key}.union(urls, *map(passwords_in, urls))
     environment = {
         name: value

@@ -9,7 +9,7 @@ from pydantic import SecretStr
 
 from statewatch.config.settings import Settings
 from statewatch.core.errors import Unavailable
-from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run
+from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run, RunResolution
 from statewatch.core.records import Catalog, Row
 from statewatch.core.redaction import Redaction
 from statewatch.policy import PolicySet
@@ -43,6 +43,9 @@ class MemoryStore:
 
     async def load_with_policies(self, run_id: str) -> tuple[Run, Sequence[str]]:
         raise Unavailable("There is no ledger.")
+
+    async def resolutions_of(self, run_id: str) -> list[RunResolution]:
+        return []
 
     async def count_commits(self, run_id: str) -> int:
         return 0

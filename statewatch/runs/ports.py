@@ -7,7 +7,15 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run, Unjudged
+from statewatch.core.model import (
+    Approval,
+    ApprovalNeed,
+    Call,
+    Decision,
+    Run,
+    RunResolution,
+    Unjudged,
+)
 from statewatch.core.records import Catalog, Change
 from statewatch.policy import PolicySet
 from statewatch.policy.reader import Judgement, Reader
@@ -57,6 +65,9 @@ class Store(Protocol):
 
     async def load_with_policies(self, run_id: str) -> tuple[Run, Sequence[str]]:
         """And the texts of the policy files that it began with. Raises Unavailable."""
+
+    async def resolutions_of(self, run_id: str) -> list[RunResolution]:
+        """Oldest first. Raises Unavailable."""
 
     async def count_commits(self, run_id: str) -> int:
         """How many of the run's commits it has entries for. Raises Unavailable."""

@@ -112,7 +112,16 @@ def test_the_pages_can_be_read_on_a_phone(make_module_app, start_console, page):
     url = start_console(store.app)
     page.set_viewport_size({"width": 390, "height": 844})
 
-    for path in ("/runs", "/blocked", "/approvals", "/reliability", "/chain", "/runs/wrong", "/"):
+    for path in (
+        "/runs",
+        "/blocked",
+        "/approvals",
+        "/reliability",
+        "/chain",
+        "/runs/wrong",
+        "/",
+        "/overview",
+    ):
         page.goto(url + path)
         too_wide = "(all) => all.filter(each => each.scrollWidth > each.clientWidth).length"
         assert page.locator("html, .card:not(:has(.figures))").evaluate_all(too_wide) == 0, path

@@ -75,7 +75,7 @@ def test_a_rule_is_found_as_it_is_shown(reader, address, expected):
 
 @pytest.mark.parametrize(("rehearsals", "silent"), [("", 4), ("none", 3), ("only", 1)])
 def test_each_figure_of_the_overview_leads_to_as_many_rows(reader, rehearsals, silent):
-    page = reader.get(f"/?rehearsals={rehearsals}").text
+    page = reader.get(f"/overview?rehearsals={rehearsals}").text.partition('class="stats"')[2]
     figures = [
         *re.findall(r'href="([^"]+)"><span class="label">[^<]*</span> <strong[^>]*>(\d+)<', page),
         *re.findall(r'href="(/\w[^"]+)">(\d+) ', page),

@@ -87,7 +87,7 @@ def test_overview_counts_silent_failures_by_kind_and_rule(reader):
         assert "Waiting for approval 1 " in words
         assert "not as required 3 missing a change was never made 1 extra" in words
         assert "support/stay-open 2 " in words
-    [by_rule] = reader.links("/", "/runs?silent=1&rule=support%2Frefunded")
+    [by_rule] = reader.links("/overview", "/runs?silent=1&rule=support%2Frefunded")
     assert runs_at(reader, by_rule) == ["both"]
 
 
@@ -168,6 +168,7 @@ def test_the_agents_text_stays_text_on_every_page(reader):
     assert "Warning: " in reader.get(run).text
     for address in (
         "/",
+        "/overview",
         "/runs",
         run,
         "/blocked",
@@ -218,7 +219,7 @@ def test_the_chain_page_notices_an_edit(app, reader):
 def test_a_ledger_that_is_empty_grows_is_pruned_and_is_lost(make_module_app, start_console, visit):
     empty = make_module_app()
     reader = visit(start_console(empty))
-    assert "No silent failure" in reader.read("/")
+    assert "No silent failure" in reader.read("/overview")
     for address in ("/runs", "/blocked", "/approvals", "/reliability", "/chain"):
         assert reader.get(address).status_code == 200
     store = Recorder(empty)
@@ -226,13 +227,13 @@ def test_a_ledger_that_is_empty_grows_is_pruned_and_is_lost(make_module_app, sta
     for count in (1, 2):
         store.record(new_run(), [WRONG])
         for _ in range(2):
-            assert f"Silent failures {count} of {count} run" in reader.read("/")
+            assert f"Silent failures {count} of {count} run" in reader.read("/overview")
     store.stop()
     pruned = statewatch("audit", "prune", "--ledger", empty.ledger_url, "--before", "0s")
     assert pruned.returncode == 0, pruned.stderr
-    assert "Silent failures 0 of 0 runs" in reader.read("/")
+    assert "Silent failures 0 of 0 runs" in reader.read("/overview")
     empty.sql(f"revoke connect on database {empty.name} from public, statewatch_ledger")
-    answer = reader.get("/")
+    answer = reader.get("/overview")
     assert answer.status_code == 503
     assert "Cannot connect to the ledger" in answer.text
 

@@ -31,4 +31,4 @@ def test_an_agent_that_crashes_at_once_passes_nowhere(
     reader = visit(start_console(sidecar.app))
     assert "1 task, 5 attempts Counted as failed: 5 unfinished runs" in reader.read("/reliability")
     assert "pass@1 0%" in reader.read("/reliability")
-    assert "Runs that passed 0%" in reader.read("/")
+    assert "Runs that passed 0%" in reader.read("/overview")

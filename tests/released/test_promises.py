@@ -159,6 +159,12 @@ def test_the_console_shows_all_of_it(upgraded):
             assert "damaged" not in browser.get(page).raise_for_status().text, page
 
 
+def test_its_silent_failures_are_in_the_queue(upgraded):
+    silent = {run["id"] for run in stored("runs.json") if run["silent"] and not run["rehearse"]}
+    queued = {run["id"] for run in ask_ledger(upgraded, "runs", "list", "--unresolved")}
+    assert silent and queued == silent
+
+
 def test_the_export_verifies_without_a_database():
     export = RELEASE / "export.jsonl"
     report = json.loads(output("audit", "verify", export, *PUBLIC_KEY, "--json"))

@@ -10,6 +10,7 @@
   "http_token" "a secretKeyRef for STATEWATCH_HTTP_TOKEN in sidecar.env"
   "review.api_key" "review.apiKeySecret"
   "redact.key" "a secretKeyRef for STATEWATCH_REDACT_KEY in sidecar.env"
+  "alarms.webhook" "a secretKeyRef for STATEWATCH_ALARMS_WEBHOOK in sidecar.env"
   "approvals.webhook" "a secretKeyRef for STATEWATCH_APPROVALS_WEBHOOK in sidecar.env" }}
 {{- range $key, $instead := $elsewhere }}
 {{- $found := $.Values.config }}
