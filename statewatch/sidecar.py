@@ -35,6 +35,7 @@ from statewatch.telemetry.endpoint import MetricsEndpoint
 from statewatch.telemetry.health import HealthMetrics
 from statewatch.telemetry.logs import LogListener
 from statewatch.telemetry.metrics import Metrics
+from statewatch.telemetry.queues import QueueMetrics
 from statewatch.telemetry.traces import trace_listener
 
 log = structlog.get_logger()
@@ -164,6 +165,7 @@ class Sidecar:
             },
         )
         metrics.add(HealthMetrics(self._settings.agent, self._health))
+        metrics.add(QueueMetrics(self._settings.agent, self._runs.attribution.pools.queues))
         self._reviewer.on_review = metrics.reviewed
         listeners: list[Listener] = [metrics, LogListener(), self._runs.traces]
         if traces := trace_listener(self._settings, self._redaction):

@@ -27,6 +27,39 @@ tests:
     alert_rule_test:
       - {eval_time: 90m, alertname: StatewatchBlocksSurge, exp_alerts: []}
 
+  - name: a call that the queue refused
+    interval: 1m
+    input_series:
+      - series: statewatch_queue_refusals_total{namespace="shop", job="sidecars", instance="a", agent="desk", queue="tools"}
+        values: 0x10 1x30
+    alert_rule_test:
+      - {eval_time: 10m, alertname: StatewatchCallsQueued, exp_alerts: []}
+      - eval_time: 11m
+        alertname: StatewatchCallsQueued
+        exp_alerts: &queued
+          - exp_labels: {namespace: shop, severity: warning, agent: desk, queue: tools}
+            exp_annotations:
+              summary: Calls of desk wait long for their turn, or are refused, in the queue tools.
+              runbook_url: docs/runbook.md#statewatchcallsqueued
+              runs_url: http://127.0.0.1:8480/runs?agent=desk
+      - {eval_time: 30m, alertname: StatewatchCallsQueued, exp_alerts: []}
+
+  - name: long waits count once the queue has not been empty for five minutes
+    interval: 1m
+    input_series:
+      - series: statewatch_queued_calls{namespace="shop", job="sidecars", instance="a", agent="desk", queue="tools"}
+        values: 0x10 30x30
+      - series: statewatch_queue_wait_seconds_bucket{namespace="shop", job="sidecars", instance="a", agent="desk", queue="tools", le="5.0"}
+        values: 0+60x10 600x9 660+60x20
+      - series: statewatch_queue_wait_seconds_bucket{namespace="shop", job="sidecars", instance="a", agent="desk", queue="tools", le="30.0"}
+        values: 0+60x41
+      - series: statewatch_queue_wait_seconds_bucket{namespace="shop", job="sidecars", instance="a", agent="desk", queue="tools", le="+Inf"}
+        values: 0+60x41
+    alert_rule_test:
+      - {eval_time: 13m, alertname: StatewatchCallsQueued, exp_alerts: []}
+      - {eval_time: 17m, alertname: StatewatchCallsQueued, exp_alerts: *queued}
+      - {eval_time: 30m, alertname: StatewatchCallsQueued, exp_alerts: []}
+
   - name: a run that could not be judged
     interval: 1m
     input_series:

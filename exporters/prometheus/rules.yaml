@@ -230,6 +230,21 @@ groups:
           runbook_url: docs/runbook.md#statewatcheffectsunseen
           runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}
 
+      # A call was refused, or for five minutes a tenth of them have waited for over 5 s.
+      - alert: StatewatchCallsQueued
+        expr: |
+          group by (namespace, agent, queue) (
+            increase(statewatch_queue_refusals_total[15m]) > 0
+            or histogram_quantile(0.9, rate(statewatch_queue_wait_seconds_bucket[5m])) > 5
+              and min_over_time(statewatch_queued_calls[5m]) > 0
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: Calls of {{ $labels.agent }} wait long for their turn, or are refused, in the queue {{ $labels.queue }}.
+          runbook_url: docs/runbook.md#statewatchcallsqueued
+          runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}
+
       - alert: StatewatchUnwatchedTables
         expr: max by (namespace, agent) (statewatch_unwatched_tables) > 0
         for: 5m

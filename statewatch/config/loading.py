@@ -187,6 +187,8 @@ def _put_server(settings: dict[str, Any], name: str, server: Any) -> None:
     servers = settings.get("mcp")
     known = servers.get(name) if isinstance(servers, dict) else None
     if isinstance(known, dict) and isinstance(server, Mapping):
-        replaced = ("command", "env") if "url" in server else ("url",) * ("command" in server)
+        replaced: tuple[str, ...] = ("url", "replicas") * ("command" in server)
+        if "url" in server:
+            replaced = ("command", "env", "workers", "replicas")
         server = {key: value for key, value in known.items() if key not in replaced} | {**server}
     _put(settings, ("mcp", name), server)

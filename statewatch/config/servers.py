@@ -73,6 +73,7 @@ def _words(value: Any) -> Any:
 
 NameList = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 Patterns = Annotated[list[Annotated[str, AfterValidator(_pattern)]], BeforeValidator(_listed)]
+Endpoint = Annotated[str, AfterValidator(_endpoint)]
 JmesPath = Annotated[str, AfterValidator(_expression)]
 
 
@@ -112,10 +113,16 @@ class Probe(_ServerSection):
 
 
 class ServerSettings(_ServerSection):
-    url: Annotated[str, AfterValidator(_endpoint)] | None = Field(None, repr=False)
+    url: Endpoint | None = Field(None, repr=False)
     """A Streamable HTTP endpoint."""
     command: Annotated[list[str], BeforeValidator(_words), Field(min_length=1)] | None = None
     """A stdio server to start, with `DATABASE_URL` pointing at the gate."""
+    workers: int = Field(1, ge=1, le=1000)
+    """How many processes of `command` may run. Each takes its own turns."""
+    replicas: Annotated[list[Endpoint], Field(min_length=1)] | None = Field(None, repr=False)
+    """Instead of `url`: the endpoint of each replica. The Nth logs in at the gate as NAME.N."""
+    sticky: bool = False
+    """A run waits for the worker or replica that it had first, though another is free."""
     env: dict[str, str] = Field({}, repr=False)
     """More environment variables for `command`."""
     database_env: NameList = ["DATABASE_URL", "DATABASE_URI"]
@@ -135,11 +142,24 @@ class ServerSettings(_ServerSection):
     probes: list[Probe] = []
     """How to read, before and after a call, the state that it changes behind an API."""
 
+    @property
+    def pool_size(self) -> int:
+        """How many workers with turns of their own it has; 0 if it shares its turns."""
+        if self.replicas:
+            return len(self.replicas)
+        return self.workers if self.workers > 1 else 0
+
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if (self.url is None) == (self.command is None):
+        if self.replicas and (self.url or self.command):
+            raise ValueError("`replicas` stands instead of `url` or `command`; keep one")
+        if not self.replicas and (self.url is None) == (self.command is None):
             raise ValueError("give a tool server either `url` or `command`")
-        if self.url and self.env:
+        if self.replicas and len(set(self.replicas)) < len(self.replicas):
+            raise ValueError("`replicas` has a URL twice; each must lead to a replica of its own")
+        if self.workers > 1 and not self.command:
+            raise ValueError("`workers` is for `command`; list a URL for each under `replicas`")
+        if self.env and not self.command:
             raise ValueError("`env` is for a server that is started by `command`; remove it")
         for probe in self.probes:
             if probe.table not in self.tables:

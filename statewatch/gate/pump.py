@@ -22,14 +22,17 @@ from statewatch.gate.prepared import Prepared
 from statewatch.gate.services import Services
 from statewatch.gate.states import Batch, Block, Event, Flow, new_batch, new_flow
 from statewatch.gate.transactions import Transactions
+from statewatch.runs.turns import Worker
 
 Work = Coroutine[Any, Any, None]
 
 
 class Pump:
-    def __init__(self, client: ClientEnd, services: Services, settings: dict[str, str]) -> None:
+    def __init__(
+        self, client: ClientEnd, services: Services, settings: dict[str, str], worker: Worker | None
+    ) -> None:
         self.client = client
-        self.tx = Transactions(client, services, settings)
+        self.tx = Transactions(client, services, settings, worker)
         self.mover = Mover(self, client, self.tx, services)
         self.flow, self.batch = new_flow(), new_batch()
         self.task: asyncio.Task[None] | None = None  # the work, while the flow is WORKING

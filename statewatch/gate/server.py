@@ -7,6 +7,7 @@ import socket
 from contextlib import suppress
 
 from statewatch.core import sqlstates
+from statewatch.core.errors import BadInput
 from statewatch.gate import wire
 from statewatch.gate.client import ClientEnd
 from statewatch.gate.handshake import Handshake
@@ -83,6 +84,11 @@ class Gate:
         if asked and asked not in (database.encode(), parameters.get(b"user")):
             text = f'this gate leads to the database "{database}", and to no other'
             raise LoginFailed(text, sqlstates.INVALID_CATALOG_NAME)
+        try:
+            user = parameters.get(b"user", b"").decode(errors="replace")
+            worker = self._services.runs.attribution.pools.log_in(user)
+        except BadInput as error:
+            raise LoginFailed(str(error), sqlstates.INVALID_AUTHORIZATION) from None
         backend, greeting = await self._services.connect(parameters)
         # The real process id, since notifications and pg_backend_pid() show it too.
         key = backend.pid.to_bytes(4) + secrets.token_bytes(32 if startup.minor_version >= 2 else 4)
@@ -93,7 +99,7 @@ class Gate:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         limit = self._services.settings.limits.sql_message_bytes
         client = ClientEnd(handshake.transport, backend, limit)
-        session = Session(client, self._services, startup.settings)
+        session = Session(client, self._services, startup.settings, worker)
         self._sessions[key], session.on_end = session, lambda: self._sessions.pop(key, None)
         handshake.hand_over(client)
         if backend.closed:

@@ -20,6 +20,7 @@ from statewatch.gate.statements import (
 )
 from statewatch.gate.states import Batch, Block, Event, Flow
 from statewatch.gate.steps import PREFIX
+from statewatch.runs.turns import Worker
 
 _UNKNOWN = Prepared(UNKNOWN, b"")
 _OF_STATEMENT = ord("S")  # in Describe and Close
@@ -27,8 +28,10 @@ _NAME_BYTES = 63  # PostgreSQL tells names apart by no more
 
 
 class Session(Pump):
-    def __init__(self, client: ClientEnd, services: Services, settings: dict[str, str]) -> None:
-        super().__init__(client, services, settings)
+    def __init__(
+        self, client: ClientEnd, services: Services, settings: dict[str, str], worker: Worker | None
+    ) -> None:
+        super().__init__(client, services, settings, worker)
         self._prepared = PreparedStatements()
         self._last_watched = Watched()  # the latest Execute whose end waits for the commit
         self._handlers |= {

@@ -23,6 +23,7 @@ from statewatch.runs.attribution import Claim
 from statewatch.runs.live import LiveRun
 from statewatch.runs.outcomes import is_transient
 from statewatch.runs.refusals import Refusal
+from statewatch.runs.turns import Worker
 
 FAIL = Step("release statewatch_refused_a_statement")  # there is no such savepoint
 _BEGIN, _ROLLBACK = Step("begin"), Step("rollback")
@@ -42,12 +43,15 @@ _CAUSES = {
 
 
 class Transactions:
-    def __init__(self, client: ClientEnd, services: Services, settings: dict[str, str]) -> None:
+    def __init__(
+        self, client: ClientEnd, services: Services, settings: dict[str, str], worker: Worker | None
+    ) -> None:
         self._client, self._services = client, services
         self._attribution = services.runs.attribution
         # What the connection's options say of every transaction on it.
         self._run_id = settings.get("statewatch.run") or None
         self._workflow = settings.get("statewatch.workflow") or None
+        self._worker = worker  # as which it has logged in
         self._flush_first = False  # its transactions tend to have deferred triggers
         self.visit_steps = VisitSteps(client.own, settings)
         # The writing statements since the last ReadyForQuery, should the grants refuse one.
@@ -314,7 +318,7 @@ class Transactions:
         return claim.live or self.visited or self._attribution.place(claim)
 
     def _new_claim(self) -> Claim:
-        return Claim(run_id=self._run_id, workflow=self._workflow)
+        return Claim(run_id=self._run_id, workflow=self._workflow, worker=self._worker)
 
     def _finished(self) -> None:
         self.block.on(Event.FINISHED)

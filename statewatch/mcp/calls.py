@@ -20,9 +20,11 @@ from statewatch.mcp.probes import Prober, Sighting
 from statewatch.mcp.results import result_of
 from statewatch.mcp.task_board import TaskBoard
 from statewatch.mcp.tasks import ServerTask, handle_in
-from statewatch.runs.attribution import Claim
+from statewatch.mcp.workers import Workers
+from statewatch.runs.attribution import NEVER_ITS_TURN, Claim
 from statewatch.runs.ports import Captured
 from statewatch.runs.service import Runs
+from statewatch.runs.turns import Seat
 
 _CANCELLED = Failure("the client cancelled it", "other", ran=False)
 _TOO_LATE = Failure("its run or its time ended while it waited", "transient", ran=False)
@@ -35,6 +37,7 @@ class _Paused:
 
     run: Run
     call: Call
+    seat: Seat | None  # what the server has given the client may be good only there
     expiry: asyncio.Task[None]
 
 
@@ -44,18 +47,26 @@ class _Relayed:
 
     run: Run
     call: Call
+    seat: Seat | None
     exchange: Exchange
     seen: Sighting | None = None  # if probes have to tell what it does
 
 
 class ToolCalls:
     def __init__(
-        self, name: str, runs: Runs, settings: Settings, naming: Naming, late: LateWork
+        self,
+        name: str,
+        runs: Runs,
+        settings: Settings,
+        naming: Naming,
+        late: LateWork,
+        workers: Workers,
     ) -> None:
         server: ServerSettings = settings.mcp[name]
         self._name, self._runs, self._naming, self._late = name, runs, naming, late
         self._limits, self._cancel_delay = settings.limits, server.cancel_delay_seconds or 0
         self.uses_database = server.uses_database and settings.database is not None
+        self._workers = workers
         self._classifier = Classifier(server.errors)
         self._prober = Prober(server, self._classifier)
         self.coverage = Coverage(name, server)
@@ -75,21 +86,22 @@ class ToolCalls:
         probes = self._prober.probes_for(request)
         # Where `when` has passed a call by, the tool is still one that acts outside.
         outside = self._prober.names(request.params["name"]) or not self.uses_database
-        run, call = await self._start(request, outside)
+        run, call, seat = await self._start(request, outside)
         if call.refusal:
             self._runs.gate_use.conclude(None, call, may_have_written=False)  # if it was paused
             await exchange.client.answer(self.tasks.refusal(request, call.refusal))
             return
         try:
             pass_trace_on(request, call)
+            exchange.upstream = self._workers.at(seat, call)
             await exchange.upstream.settled()
             if not probes:
-                await self._relay_unprobed(_Relayed(run, call, exchange))
+                await self._relay_unprobed(_Relayed(run, call, seat, exchange))
                 return
             async with self._prober.exclusive:
                 seen = await self._prober.before(probes, exchange)
                 with self._runs.probing(call):
-                    await self._forward(_Relayed(run, call, exchange, seen))
+                    await self._forward(_Relayed(run, call, seat, exchange, seen))
         except BaseException:  # the sidecar is stopping; the turn must pass whatever happened
             failure = Failure("the sidecar stopped relaying it", "transient")
             self._finish(call, failure, unanswered=exchange.was_sent)
@@ -107,17 +119,17 @@ class ToolCalls:
             call.warning = self.coverage.warning(call.tool)
             await self._forward(relayed)
 
-    async def _start(self, request: ClientMessage, outside: bool) -> tuple[Run, Call]:
+    async def _start(self, request: ClientMessage, outside: bool) -> tuple[Run, Call, Seat | None]:
         params = request.params
         if self._paused and ("inputResponses" in params or "requestState" in params):
             key = self._round_key(request, params.get("requestState"))
             if key in self._paused:
                 paused = self._unpause(key)
                 paused.expiry.cancel()
-                run, call = paused.run, paused.call
-                await self._runs.resume_call(call, uses_database=self.uses_database)
-                return run, call
-        run = await self._naming.join(request)
+                run, call, seat = paused.run, paused.call, paused.seat
+                await self._runs.resume_call(call, seat, uses_database=self.uses_database)
+                return run, call, seat
+        run, seat = await self._naming.join(request), self._workers.seat(request)
         call = await self._runs.start_call(
             run,
             params["name"],
@@ -125,13 +137,16 @@ class ToolCalls:
             uses_database=self.uses_database,
             outside=outside,
             traceparent=traceparent_of(request),
+            seat=seat,
         )
-        return run, call
+        return run, call, seat
 
     async def _forward(self, relayed: _Relayed) -> None:
         call, exchange = relayed.call, relayed.exchange
         request, client = exchange.request, exchange.client
         if exchange.cancelled:  # while it waited for its turn
+            if live := self._runs.calls.owner(call):
+                live.handicaps.add(NEVER_ITS_TURN)
             self._finish(call, _CANCELLED)
             await client.answer(None)
             return
@@ -198,7 +213,7 @@ class ToolCalls:
             if changes or seen.failure:
                 await self._observe(relayed, changes, seen.failure)
         if goes_on and not call.refusal:
-            self._pause(relayed.run, call, exchange.request, reply)
+            self._pause(relayed, reply)
         else:
             if self._runs.context.settings.record_results:
                 self._runs.keep_result(call, result_of(reply))
@@ -258,7 +273,8 @@ class ToolCalls:
         sameness = [params["name"], member(params, "arguments"), state]
         return self._naming.run_id(request), values.frozen(sameness)
 
-    def _pause(self, run: Run, call: Call, request: ClientMessage, reply: Reply) -> None:
+    def _pause(self, relayed: _Relayed, reply: Reply) -> None:
+        call, request = relayed.call, relayed.exchange.request
         key = self._round_key(request, member(reply.message, "result").get("requestState"))
 
         async def expire() -> None:
@@ -267,7 +283,8 @@ class ToolCalls:
             self._finish(call, _NO_INPUT)
 
         self._runs.release_call(call)
-        self._paused.setdefault(key, []).append(_Paused(run, call, asyncio.create_task(expire())))
+        paused = _Paused(relayed.run, call, relayed.seat, asyncio.create_task(expire()))
+        self._paused.setdefault(key, []).append(paused)
 
     def _unpause(self, key: Hashable) -> _Paused:
         paused = self._paused[key].pop(0)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
 
@@ -59,6 +59,12 @@ class _OwedReply:
             self.inbox.put_nowait(raw)
 
 
+class _Asked(NamedTuple):
+    session: McpSession
+    outlet: Outlet
+    id: Any  # the server's own, which another process may use in the same session
+
+
 class Channel:
     """Requests get ids of the channel's own, unless `sole` is the one client that it ever has."""
 
@@ -69,11 +75,12 @@ class Channel:
         self.sole: McpSession | None = None
         self._loop = asyncio.get_running_loop()
         self._pending: dict[Any, _OwedReply] = {}  # by the id that the server sees
-        self._questions: dict[Any, tuple[McpSession, Outlet]] = {}  # the server's open requests
+        self._questions: dict[Any, _Asked] = {}  # the server's open requests, by the client's id
         self._verdict: asyncio.TimerHandle | None = None  # kills it unless it speaks first
         self.settled = asyncio.Event()  # clear while it is past a time limit and silent
         self.settled.set()
-        self.has_answered = False
+        self.is_unused, self.has_answered = True, False
+        self.capabilities: set[str] = set()  # of clients, that it has been greeted with
         self.process = ServerProcess(program, self._receive, self._skip)
         self.process.ended.add_done_callback(self._fail_all)
 
@@ -90,7 +97,7 @@ class Channel:
                 meta = {**request.meta, "progressToken": id}
                 message["params"] = {**request.params, "_meta": meta}
         pending = _OwedReply(request, None if client is NOBODY else session, self._loop.time())
-        self._pending[id] = pending
+        self._pending[id], self.is_unused = pending, False
         try:
             self.process.write(message)
             while isinstance(item := await pending.inbox.get(), bytes):
@@ -106,7 +113,7 @@ class Channel:
             id = message.get("id")
             if not is_id(id) or self._questions.get(id, (None,))[0] is not session:
                 return
-            del self._questions[id]
+            message = {**message, "id": self._questions.pop(id).id}
         self.process.write(message)
 
     def cancel(self, request: ClientMessage, notice: ClientMessage) -> bool:
@@ -159,7 +166,7 @@ class Channel:
         elif "id" not in message:
             self._notify(message, raw)
         elif is_id(message["id"]):
-            self._question(message, raw)
+            self._question(message)
 
     def _notify(self, message: Message, raw: bytes) -> None:
         method, params = message["method"], member(message, "params")
@@ -172,8 +179,10 @@ class Channel:
                 _restore_subscription(params, pending)
                 pending.pass_on(encode(message))
         elif method == CANCELLED:
-            if is_id(id := params.get("requestId")) and id in self._questions:
-                self._questions.pop(id)[1](raw)
+            for id, asked in list(self._questions.items()):
+                if asked.id == params.get("requestId"):
+                    del self._questions[id]
+                    asked.outlet(encode({**message, "params": {**params, "requestId": id}}))
         elif method.endswith(("/list_changed", "/updated")) or not self._working():
             for session in self._sessions():
                 if session.outlet:
@@ -181,7 +190,7 @@ class Channel:
         elif len(working := self._working()) == 1:
             next(iter(working.values()))(raw)
 
-    def _question(self, message: Message, raw: bytes) -> None:
+    def _question(self, message: Message) -> None:
         id, method = message["id"], message["method"]
         if method == "ping":
             self.process.write({"jsonrpc": "2.0", "id": id, "result": {}})
@@ -193,8 +202,9 @@ class Channel:
             needed = method.partition("/")[0]
             candidates = {s: way for s, way in candidates.items() if needed in s.capabilities}
         if len(candidates) == 1 and len(self._questions) < BACKLOG:
-            self._questions[id] = (_, outlet) = candidates.popitem()
-            outlet(raw)
+            shown, asked = own_id(), _Asked(*candidates.popitem(), id)
+            self._questions[shown] = asked
+            asked.outlet(encode({**message, "id": shown}))
         else:
             self._turn_down(id, "cannot tell which of this server's clients to ask")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from urllib.parse import unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from statewatch.config.servers import ServerSettings
 from statewatch.config.settings import Settings
@@ -11,7 +11,7 @@ from statewatch.core.errors import BadInput
 # libpq's variables describe the sidecar's own way into PostgreSQL, but for these few.
 _WITHHELD = re.compile(r"STATEWATCH_.*|PG(?!TZ$|DATESTYLE$|CLIENTENCODING$|APPNAME$)[A-Z]+")
 _PASSWORD = re.compile(r"://[^:/@]*:([^@]+)@|password\s*=\s*'?([^\s'&]+)")
-_DATABASE_URL = "{database_url}"
+_DATABASE_URL, _DATABASE_USER = "{database_url}", "{database_user}"
 
 
 def passwords_in(url: str) -> set[str]:
@@ -20,18 +20,27 @@ def passwords_in(url: str) -> set[str]:
     return written | {unquote(password) for password in written}
 
 
-def child_command(name: str, server: ServerSettings, gate_url: str | None) -> list[str]:
+def child_command(
+    name: str, server: ServerSettings, gate_url: str | None, login: str | None = None
+) -> list[str]:
+    """`login` is that of a worker of a pool."""
     command = server.command or []
-    if gate_url is None and any(_DATABASE_URL in word for word in [*command, *server.env.values()]):
-        raise BadInput(
-            f"The tool server {name} asks for {_DATABASE_URL}, but there is no gate. "
-            "Give --database."
-        )
-    return [word.replace(_DATABASE_URL, gate_url or "") for word in command]
+    words = [*command, *server.env.values()]
+    for placeholder in (_DATABASE_URL, _DATABASE_USER):
+        if gate_url is None and any(placeholder in word for word in words):
+            raise BadInput(
+                f"The tool server {name} asks for {placeholder}, but there is no gate. "
+                "Give --database."
+            )
+    return [_as_worker(_filled(word, gate_url, login), gate_url, login) for word in command]
 
 
 def child_environment(
-    inherited: Mapping[str, str], settings: Settings, server: ServerSettings, gate_url: str | None
+    inherited: Mapping[str, str],
+    settings: Settings,
+    server: ServerSettings,
+    gate_url: str | None,
+    login: str | None = None,
 ) -> dict[str, str]:
     """`inherited` without the sidecar's credentials, under whatever name, and with the gate."""
     urls = [url.get_secret_value() for url in (settings.database, settings.ledger) if url]
@@ -48,5 +57,23 @@ def child_environment(
         if not _WITHHELD.fullmatch(name) and secrets.isdisjoint({value, *passwords_in(value)})
     }
     gate = dict.fromkeys(server.database_env, gate_url) if gate_url else {}
-    own = {name: text.replace(_DATABASE_URL, gate_url or "") for name, text in server.env.items()}
-    return {**environment, **own, **gate}
+    own = {name: _filled(text, gate_url, login) for name, text in server.env.items()}
+    if gate_url and login and own.get("PGPORT") == str(urlsplit(gate_url).port):
+        own["PGUSER"] = login
+    merged = {**environment, **own, **gate}
+    return {name: _as_worker(text, gate_url, login) for name, text in merged.items()}
+
+
+def _filled(text: str, gate_url: str | None, login: str | None) -> str:
+    user = login or unquote(urlsplit(gate_url or "").username or "")
+    return text.replace(_DATABASE_USER, user).replace(_DATABASE_URL, gate_url or "")
+
+
+def _as_worker(text: str, gate_url: str | None, login: str | None) -> str:
+    """With `login` as the user of each URL that leads to the gate, also one that is spelt out."""
+    if not (gate_url and login):
+        return text
+    host, _, port = urlsplit(gate_url).netloc.rpartition("@")[2].rpartition(":")
+    address = rf"(?:{re.escape(host)}|localhost):{port}\b"
+    url = rf"(?<!jdbc:)(postgres[\w+]*://)(?:[^:/@\s]*(:[^/@\s]*)?@)?({address})"
+    return re.sub(url, rf"\g<1>{quote(login, safe='')}\2@\3", text)

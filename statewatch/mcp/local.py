@@ -1,13 +1,14 @@
 """A tool server that the sidecar starts, and starts again when it has died.
 
 All sessions share one process, so its state outlives them and a new session costs no start. A
-server that speaks both protocol eras keeps to the one it hears first, so it may get two.
+server that speaks both protocol eras keeps to the one it hears first, so it may get two. A
+pool has one of these for each worker, and they share their clients.
 """
 
 import asyncio
 import secrets
 from collections import OrderedDict
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import structlog
@@ -29,6 +30,7 @@ from statewatch.mcp.messages import (
 )
 from statewatch.mcp.peers import NOBODY, Recipient, ServerFailed
 from statewatch.mcp.process import Program
+from statewatch.runs.turns import Worker
 
 log = structlog.get_logger()
 
@@ -38,16 +40,30 @@ _KEEP_ALIVE = StreamEvent(b": keep-alive\n\n")
 _KEEP_ALIVE_SECONDS = 15
 
 
+@dataclass
+class Clients:
+    """What a server's processes have in common, and what outlives them."""
+
+    sessions: OrderedDict[str, McpSession] = field(default_factory=OrderedDict)
+    sole: McpSession | None = None  # under `wrap`
+    greeting: ClientMessage | None = None  # the `initialize` that a new process is given
+    welcomes: dict[str, Message] = field(default_factory=dict)  # its result, by version asked for
+    welcoming: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while those two change
+
+    def all(self) -> list[McpSession]:
+        return [self.sole] if self.sole else list(self.sessions.values())
+
+
 class LocalServer:
-    def __init__(self, program: Program, limits: Limits) -> None:
-        self._program, self._limits = program, limits
+    def __init__(
+        self, program: Program, limits: Limits, clients: Clients, worker: Worker | None
+    ) -> None:
+        """`worker` is its place in a pool, if it is in one."""
+        self._program, self._limits, self._clients, self._worker = program, limits, clients, worker
         self._channels: dict[bool | None, Channel] = {}  # by `is_modern`; None is still unused
         self._changing = asyncio.Lock()  # held while a process is started or greeted
         self._one_era = False
-        self._sessions: OrderedDict[str, McpSession] = OrderedDict()
-        self._sole: McpSession | None = None
-        self._greeting: ClientMessage | None = None  # the `initialize` that a new process is given
-        self._welcomes: dict[str, Message] = {}  # its result, by the version that was asked for
+        self._sessions = clients.sessions
         self._closed = False
         self.never_came_up: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._came_up = False
@@ -60,9 +76,11 @@ class LocalServer:
 
     def dedicate(self, session: McpSession) -> None:
         """Serve this one client alone, which then hears everything."""
-        self._sole, self._one_era = session, True
-        for channel in self._channels.values():
-            channel.sole = session
+        self._clients.sole = session
+        if self._worker is None:  # several processes would use the same ids
+            self._one_era = True
+            for channel in self._channels.values():
+                channel.sole = session
 
     async def close(self) -> None:
         self._closed = True
@@ -79,7 +97,7 @@ class LocalServer:
         if session is None and client is not NOBODY:  # a task or a probe may outlast its session
             return _unknown_session(request)
         async with self._changing:
-            channel = await self._channel(request.is_modern)
+            channel = await self._channel(request)
         reply = await channel.ask(request, session, client)
         if request.method == "server/discover" and _knows_no_discovery(request, reply):
             await self._keep_one_era()
@@ -120,7 +138,7 @@ class LocalServer:
 
     def _session(self, request: ClientMessage) -> McpSession | None:
         if request.session is None or request.is_modern:
-            return self._sole or McpSession()
+            return self._clients.sole or McpSession()
         if request.session in self._sessions:
             self._sessions.move_to_end(request.session)
         return self._sessions.get(request.session)
@@ -129,20 +147,24 @@ class LocalServer:
         """The server is greeted again only by a client that brings something new."""
         offered = member(request.params, "capabilities")
         version = str(request.params.get("protocolVersion"))
-        async with self._changing:
-            channel = await self._channel(modern=False)
-            known = member(self._greeting.params, "capabilities") if self._greeting else {}
-            if version not in self._welcomes or offered.keys() - known.keys():
+        clients = self._clients
+        async with clients.welcoming:
+            known = member(clients.greeting.params, "capabilities") if clients.greeting else {}
+            if version not in clients.welcomes or offered.keys() - known.keys():
                 params = {**request.params, "capabilities": {**known, **offered}}
                 greeting = ClientMessage({**request.message, "params": params})
-                reply = await _greet(channel, greeting)
+                async with self._changing:
+                    reply = await _greet(await self._channel(request), greeting)
                 if welcome := member(reply.message, "result"):
-                    self._greeting = greeting
-                    self._welcomes = dict([*self._welcomes.items(), (version, welcome)][-16:])
-                elif not self._welcomes:
+                    clients.greeting = greeting
+                    clients.welcomes = dict([*clients.welcomes.items(), (version, welcome)][-16:])
+                elif not clients.welcomes:
                     return reply
+            elif self._worker is None:  # a dead server is found out at once
+                async with self._changing:
+                    await self._channel(request)
         # A server that refuses a second greeting goes on under its first.
-        welcome = self._welcomes.get(version) or next(iter(self._welcomes.values()))
+        welcome = clients.welcomes.get(version) or next(iter(clients.welcomes.values()))
         reply, id = Reply.result(request.id, welcome), secrets.token_hex(16)
         self._sessions[id] = McpSession(offered)
         if len(self._sessions) > _SESSIONS:
@@ -150,18 +172,32 @@ class LocalServer:
         headers = [(b"content-type", b"application/json"), (b"mcp-session-id", id.encode())]
         return replace(reply, headers=headers)
 
-    async def _channel(self, modern: bool) -> Channel:
-        modern = modern and not self._one_era
+    async def _channel(self, request: ClientMessage) -> Channel:
+        modern = request.is_modern and not self._one_era
         channel = self._channels.get(modern) or self._channels.pop(None, None)
         if channel is None or channel.process.ended.done():
-            channel = self._channels[modern] = await self._spawn()
-            if self._greeting and not modern:
-                try:
-                    await _greet(channel, ClientMessage({**self._greeting.message, "id": own_id()}))
-                except ServerFailed as failure:
-                    raise ServerFailed(str(failure), reached=False) from None
+            channel = await self._spawn()
         self._channels[modern] = channel
+        greeting = None if modern else self._clients.greeting
+        if modern and self._worker and channel.is_unused:  # to learn when it is up
+            meta = {k: v for k, v in request.meta.items() if k.startswith(RESERVED_META)}
+            greeting = request.sibling("server/discover", {"_meta": meta})
+        if greeting and (channel.is_unused or _capabilities(greeting) - channel.capabilities):
+            await self._warm_up(channel, ClientMessage({**greeting.message, "id": own_id()}))
         return channel
+
+    async def _warm_up(self, channel: Channel, greeting: ClientMessage) -> None:
+        """What a worker writes as it starts is not the work of the run that waits for it."""
+        running = [one for one in self._channels.values() if not one.process.ended.done()]
+        if self._worker:
+            self._worker.is_starting = channel.is_unused and running == [channel]
+        try:
+            await _greet(channel, greeting)
+        except ServerFailed as failure:
+            raise ServerFailed(str(failure), reached=False) from None
+        finally:
+            if self._worker:
+                self._worker.is_starting = False
 
     async def _keep_one_era(self) -> None:
         async with self._changing:
@@ -174,8 +210,8 @@ class LocalServer:
         name = self._program.name
         if self._closed:
             raise ServerFailed("the sidecar is shutting down", reached=False)
-        channel = Channel(self._program, self._limits, self._sessions.values)
-        channel.sole = self._sole
+        channel = Channel(self._program, self._limits, self._clients.all)
+        channel.sole = None if self._worker else self._clients.sole
         try:
             await channel.process.spawn()
         except (OSError, ValueError) as error:
@@ -193,6 +229,10 @@ class LocalServer:
             self.never_came_up.set_result(ended.result())
 
 
+def _capabilities(greeting: ClientMessage) -> set[str]:
+    return set(member(greeting.params, "capabilities"))
+
+
 async def _greet(channel: Channel, greeting: ClientMessage) -> Reply:
     try:
         reply = await channel.ask(greeting, None, NOBODY)
@@ -200,7 +240,8 @@ async def _greet(channel: Channel, greeting: ClientMessage) -> Reply:
         if not channel.has_answered:  # it hangs, or half greeted would refuse every request
             channel.process.kill()
         raise
-    if member(reply.message, "result"):
+    channel.capabilities |= _capabilities(greeting)
+    if greeting.method == "initialize" and member(reply.message, "result"):
         channel.process.write({"jsonrpc": "2.0", "method": _INITIALIZED})
     return reply
 

@@ -8,6 +8,7 @@ from statewatch.mcp.messages import INTERNAL_ERROR, ClientMessage, Reply
 from statewatch.mcp.naming import Naming, pass_trace_on, traceparent_of
 from statewatch.mcp.outcomes import leaves_open
 from statewatch.mcp.peers import ServerFailed
+from statewatch.mcp.workers import Workers
 from statewatch.runs.service import Runs
 
 # Clients send these to connect and to stay connected, so they never wait for another run.
@@ -35,19 +36,24 @@ def needs_turn(request: ClientMessage) -> bool:
 
 
 class Reads:
-    def __init__(self, runs: Runs, server: ServerSettings, naming: Naming, late: LateWork) -> None:
-        self._runs, self._naming, self._late = runs, naming, late
+    def __init__(
+        self, runs: Runs, server: ServerSettings, naming: Naming, late: LateWork, workers: Workers
+    ) -> None:
+        self._runs, self._naming, self._late, self._workers = runs, naming, late, workers
         self._cancel_delay = server.cancel_delay_seconds or 0
 
     async def relay(self, exchange: Exchange) -> None:
         request, naming = exchange.request, self._naming
+        seat = self._workers.seat(request)
         call = await self._runs.start_unlisted(
             str(request.method),
             naming.run_id(request),
             naming.workflow(request),
             opens=naming.is_explicit(request) and request.method not in _BEGIN_NO_RUN,
             traceparent=traceparent_of(request),
+            seat=seat,
         )
+        exchange.upstream = self._workers.at(seat, call)
         try:
             await exchange.upstream.settled()
             reply = await self._forward(call, exchange)

@@ -45,10 +45,10 @@ class Relay:
         try:
             for name in self.settings.mcp:
                 route = Route(name, self._runs, self.settings, self._gate_url)
-                await route.upstream.start()
+                await route.workers.first.start()
                 self.routes[name] = route
-                if isinstance(route.upstream, RemoteServer):
-                    self._protected[name] = ProtectedResource(name, route.upstream)
+                if isinstance(route.workers.first, RemoteServer):
+                    self._protected[name] = ProtectedResource(name, route.workers.first)
         except BaseException:
             await self.close()
             raise

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
 import structlog
@@ -40,8 +40,10 @@ _URL_SAFE = "/?%:@!$&'()*+,;=[]"
 
 
 class RemoteServer:
-    def __init__(self, name: str, url: str, limit: int) -> None:
-        self._name, self._limit = name, limit
+    def __init__(self, name: str, url: str, limit: int, session_prefix: str = "") -> None:
+        """Clients see the ids of a replica's sessions with its prefix, which leads them back."""
+        self._name, self._limit, self._session_prefix = name, limit, session_prefix
+        self.on_unreachable: Callable[[], None] = lambda: None
         self._url = urlsplit(url)
         self._pool = Pool(self._url)
         self.path = self._url.path
@@ -75,7 +77,7 @@ class RemoteServer:
         while True:
             events, reply = Events(self._limit), None
             try:
-                await client.begin(_returned(response))
+                await client.begin(self._returned(response))
                 while chunk := await response.read():
                     for event in events.feed(chunk):
                         message = read_from_server(event.data)
@@ -116,7 +118,7 @@ class RemoteServer:
             return await self._read(response)
         events = Events(self._limit)
         try:
-            await client.begin(_returned(response))
+            await client.begin(self._returned(response))
             while chunk := await response.read():
                 for event in events.feed(chunk):
                     await client.event(event)
@@ -158,6 +160,8 @@ class RemoteServer:
         headers["accept-encoding"] = "identity"
         if "content-type" in headers:  # with another charset the server would read other text
             headers["content-type"] = headers["content-type"].partition(";")[0]
+        if request.session:
+            headers["mcp-session-id"] = request.session.removeprefix(self._session_prefix)
         target = self._target
         if request.query:
             target += ("&" if "?" in target else "?") + quote(request.query, _URL_SAFE, "latin-1")
@@ -166,6 +170,7 @@ class RemoteServer:
                 response = await self._pool.request(verb, target, headers, body)
             except Unreachable as error:
                 log.warning("tool server unreachable", server=self._name, cause=str(error))
+                self.on_unreachable()
                 raise self._failed("cannot be reached", reached=False) from None
             except OSError:
                 raise self._failed("closed the connection before it answered") from None
@@ -194,7 +199,7 @@ class RemoteServer:
         return _target(moved.path, moved.query) if moved[:2] in (own, ("", "")) else None
 
     async def _read(self, response: Response) -> Reply:
-        status, headers, body = response.status, _returned(response), bytearray()
+        status, headers, body = response.status, self._returned(response), bytearray()
         try:
             while chunk := await response.read():
                 body += chunk
@@ -207,6 +212,14 @@ class RemoteServer:
         raw = bytes(body)
         message = read_from_server(raw)
         return Reply(raw, message if message and is_answer(message) else None, status, headers)
+
+    def _returned(self, response: Response) -> Headers:
+        prefix = self._session_prefix.encode()
+        return [
+            (name, prefix + value if name == b"mcp-session-id" else value)
+            for name, value in response.headers
+            if name not in _NOT_RETURNED
+        ]
 
     def _failed(self, what: str, *, reached: bool = True) -> ServerFailed:
         """A broken connection does not stop the work that was asked for over it."""
@@ -225,7 +238,3 @@ def _target(path: str, query: str) -> str:
 def _is_stream(response: Response) -> bool:
     kind = response.header(b"content-type").lower()
     return response.status == 200 and kind.startswith(b"text/event-stream")
-
-
-def _returned(response: Response) -> Headers:
-    return [header for header in response.headers if header[0] not in _NOT_RETURNED]

@@ -2,21 +2,17 @@
 
 import asyncio
 import contextlib
-import os
 from typing import Any
 
 import structlog
 
-from statewatch.config.servers import ServerSettings
 from statewatch.config.settings import Settings
 from statewatch.core import tracing
 from statewatch.core.errors import BadInput, Conflict, NotFound, StatewatchError
 from statewatch.mcp import check
 from statewatch.mcp.calls import ToolCalls
-from statewatch.mcp.environment import child_command, child_environment, passwords_in
 from statewatch.mcp.exchange import Exchange, Unanswered
 from statewatch.mcp.late import LateWork, exchange_stopped
-from statewatch.mcp.local import LocalServer
 from statewatch.mcp.messages import (
     CANCELLED,
     INTERNAL_ERROR,
@@ -27,11 +23,10 @@ from statewatch.mcp.messages import (
     member,
 )
 from statewatch.mcp.naming import Naming, caller_of
-from statewatch.mcp.peers import NOBODY, Recipient, ServerFailed, ToolServer
-from statewatch.mcp.process import Program
+from statewatch.mcp.peers import NOBODY, Recipient, ServerFailed
 from statewatch.mcp.reads import Reads, needs_turn
-from statewatch.mcp.remote import RemoteServer
 from statewatch.mcp.task_board import NoticeFilter, Posting
+from statewatch.mcp.workers import Workers
 from statewatch.runs.service import Runs
 
 log = structlog.get_logger()
@@ -43,11 +38,11 @@ class Route:
     def __init__(self, name: str, runs: Runs, settings: Settings, gate_url: str | None) -> None:
         server = settings.mcp[name]
         self._name, self._runs, self._settings = name, runs, settings
-        self.upstream = _upstream(name, server, runs, settings, gate_url)
+        self.workers = Workers(name, runs, settings, gate_url)
         self.naming = Naming(runs, server.workflow, settings.runs_by_trace)
         self._late = LateWork(settings.limits)
-        self._calls = ToolCalls(name, runs, settings, self.naming, self._late)
-        self._reads = Reads(runs, server, self.naming, self._late)
+        self._calls = ToolCalls(name, runs, settings, self.naming, self._late, self.workers)
+        self._reads = Reads(runs, server, self.naming, self._late, self.workers)
         self.tasks = self._calls.tasks
         self._goodbyes: set[asyncio.Task[None]] = set()  # sessions that end after their tasks
         self._in_flight: dict[tuple[str | None, Any], list[Exchange]] = {}  # by session and id
@@ -57,10 +52,11 @@ class Route:
         self._late.close()
         for goodbye in self._goodbyes:
             goodbye.cancel()
-        await self.upstream.close()
+        await self.workers.close()
 
     def exchange(self, request: ClientMessage, client: Recipient) -> Exchange:
-        exchange = Exchange(self.upstream, request, client, self._settings.limits)
+        upstream = self.workers.any_for(request, self.tasks.server_of(request))
+        exchange = Exchange(upstream, request, client, self._settings.limits)
         exchange.stream = NoticeFilter(self.tasks, request.session, client)
         return exchange
 
@@ -104,7 +100,7 @@ class Route:
                 meant[0].cancel(request)
                 return Reply(b"", None, 202)
         try:
-            return await self.upstream.tell(request)
+            return await self.workers.tell(request)
         except ServerFailed as failure:
             return Reply.error(None, INTERNAL_ERROR, f"statewatch: {failure}", 502)
 
@@ -116,7 +112,7 @@ class Route:
             goodbye.add_done_callback(self._goodbyes.discard)
             return Reply(b"", None, 200)
         stream = NoticeFilter(self.tasks, request.session, client)
-        return await self.upstream.other(verb, request, stream)
+        return await self.workers.any_for(request).other(verb, request, stream)
 
     async def _end_session(self, request: ClientMessage, running: list[Posting]) -> None:
         """Its tasks would go on without it, and nobody could ask about them."""
@@ -124,11 +120,11 @@ class Route:
             await posting.finished.wait()
         with contextlib.suppress(ServerFailed, TimeoutError):
             async with asyncio.timeout(self._settings.limits.call_seconds):
-                await self.upstream.other("DELETE", request, NOBODY)
+                await self.workers.any_for(request).other("DELETE", request, NOBODY)
 
     async def _pass_through(self, exchange: Exchange) -> None:
         request, client = exchange.request, exchange.client
-        await self.upstream.settled()
+        await exchange.upstream.settled()
         if (reply := self.tasks.own_answer(request)) or exchange.cancelled:
             await client.answer(reply)
             return
@@ -193,20 +189,3 @@ def _refusal(request: ClientMessage, error: StatewatchError) -> Reply:
     advice = "A retry can help." if error.status in (429, 503) else "A retry will not help."
     text = f"statewatch: the call failed: {str(error).rstrip('.')}. {advice}"
     return Reply.tool_text(request.id, text, is_error=True)
-
-
-def _upstream(
-    name: str, server: ServerSettings, runs: Runs, settings: Settings, gate_url: str | None
-) -> ToolServer:
-    limit = settings.limits.mcp_message_bytes
-    if server.url:
-        return RemoteServer(name, server.url, limit)
-
-    def loggable(line: str) -> str | None:
-        for password in passwords_in(gate_url or "") | passwords_in(line):
-            line = line.replace(password, "***")
-        return runs.redaction.free_text(line)
-
-    environment = child_environment(os.environ, settings, server, gate_url)
-    program = Program(name, child_command(name, server, gate_url), environment, limit, loggable)
-    return LocalServer(program, settings.limits)

@@ -25,7 +25,7 @@ from statewatch.mcp.messages import (
     own_id,
     read_from_server,
 )
-from statewatch.mcp.peers import Recipient
+from statewatch.mcp.peers import Recipient, ToolServer
 from statewatch.mcp.tasks import CANCEL, GET, RESULT, ServerTask, has_ended
 
 _REMEMBERED = 4096  # tasks; the server alone then speaks for the oldest that has ended
@@ -39,6 +39,7 @@ class Posting:
     authorization: str | None
     is_extension: bool
     task: ServerTask | None = None  # until its call has finished
+    server: ToolServer | None = None  # the worker that has the task
     finished: asyncio.Event = field(default_factory=asyncio.Event)
     waiting: set[Exchange] = field(default_factory=set)  # requests for its result
     # If the relay overrules the server: what the agent is told, and the state that says so.
@@ -87,7 +88,7 @@ class TaskBoard:
     def following(self, request: ClientMessage, task: ServerTask) -> Iterator[Posting]:
         """Until the task's call has finished."""
         posting = self._post(request, task.id, is_extension=task.is_extension)
-        posting.task = task
+        posting.task, posting.server = task, task.server
         self._running.add(posting)
         try:
             yield posting
@@ -107,6 +108,11 @@ class TaskBoard:
         posting.overrule(state, told)
         posting.finished.set()
         return Reply.result(request.id, {**member(reply.message, "result"), "task": posting.state})
+
+    def server_of(self, request: ClientMessage) -> ToolServer | None:
+        """The worker that knows the task which the request is about."""
+        posting = self._find(request.session, request.params)
+        return posting.server if posting else None
 
     def running_for(self, request: ClientMessage) -> list[Posting]:
         return [posting for posting in self._running if posting.belongs_to(request)]

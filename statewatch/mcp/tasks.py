@@ -49,7 +49,7 @@ class ServerTask:
         self.is_extension = member(reply.message, "result").get("resultType") == "task"
         self.state = state  # the latest that is known
         self.told_to_stop = exchange.told_to_stop
-        self._exchange = exchange
+        self._exchange, self.server = exchange, exchange.upstream
         self._exited = exchange.upstream.exit_of(exchange.request)
         self._caller = exchange.request  # whose session and credentials the relay asks with
         self._result: Reply | None = None  # the answer to a `tasks/result`
@@ -146,7 +146,7 @@ class ServerTask:
         params = {"taskId": self.id, **({"_meta": meta} if meta else {})}
         request = self._caller.sibling(method, params, own_id()).routed(self.id)
         try:
-            return await self._exchange.upstream.ask(request, NOBODY)
+            return await self.server.ask(request, NOBODY)
         except ServerFailed as failure:
             if failure.outcome == "transient":
                 return None

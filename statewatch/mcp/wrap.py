@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from statewatch.mcp.channel import McpSession
-from statewatch.mcp.framing import Lines, Overlong
+from statewatch.mcp.framing import Lines, Overlong, StreamEvent
 from statewatch.mcp.local import LocalServer
 from statewatch.mcp.messages import (
     INVALID_REQUEST,
@@ -39,6 +39,9 @@ class _Stdout(Recipient):
 
     def put(self, raw: bytes) -> None:
         self._lines.put(raw + b"\n")
+
+    async def event(self, event: StreamEvent) -> None:
+        self.put(event.data)
 
     async def answer(self, reply: Reply | None) -> None:
         if reply:
@@ -77,7 +80,7 @@ def _read_stdin(
 async def serve_stdio(relay: Relay, name: str) -> int:
     """Serve until stdin closes, or the server exits without ever answering. The exit status."""
     loop, limits, route = asyncio.get_running_loop(), relay.settings.limits, relay.routes[name]
-    server = route.upstream
+    server = route.workers.first
     assert isinstance(server, LocalServer)
     stdout = _Stdout()
     route.naming.stand_for_a_run()

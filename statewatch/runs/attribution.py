@@ -5,15 +5,17 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from statewatch.core.model import Call
+from statewatch.core.model import Call, Unjudged
 from statewatch.runs import guests
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun
+from statewatch.runs.pools import Pools
 from statewatch.runs.refusals import Refusal
 from statewatch.runs.registry import Registry
-from statewatch.runs.turns import Turns
+from statewatch.runs.turns import Seat, Worker
 
 _REMEMBERED_TRACES = 50_000
+NEVER_ITS_TURN = Unjudged("a call of its own was never made, since other runs kept it waiting")
 
 
 @dataclass(slots=True)
@@ -28,8 +30,8 @@ class Claim:
     workflow: str | None = None
     # The trace that its SQL is tagged with.
     trace_id: str | None = None
-    # When it was made, by `time.monotonic`, if it is seen only later.
-    at: float | None = None
+    # The worker as which its connection has logged in.
+    worker: Worker | None = None
     # The call that made it, if that is known for certain.
     call: Call | None = None
     # Other runs that may have made it, or a part of it.
@@ -43,9 +45,9 @@ class Attribution:
         self._context, self._registry = context, registry
         # Under serial attribution tags name no run, since the model may be writing the SQL.
         self.tags_count = context.settings.attribution == "tagged"
-        self._turns = Turns()
-        # Calls that lost their turn unanswered, and may still write.
-        self._stragglers: dict[Call, LiveRun] = {}
+        self.pools = Pools(context.settings, registry)
+        # Of each call that waits for a turn, has one, or is straggling.
+        self._seats: dict[Call, Seat] = {}
         # The run in each trace of a call that is in flight or straggling.
         self._by_trace: dict[str, LiveRun] = {}
         # The id of the run that was last in each trace: a job may write long after its call.
@@ -62,9 +64,12 @@ class Attribution:
         if self.tags_count:
             live = self._by_trace.get(claim.trace_id or "")
             return live or self._registry.get(self.run_id_of_trace(claim.trace_id) or "")
-        if claim.at is not None:
-            return self._registry.get(self._turns.run_id_at(claim.at) or "")
-        return self._turns.current or next(reversed(self._stragglers.values()), None)
+        if claim.worker:
+            return claim.worker.author
+        if live := self.pools.others.author:
+            return live
+        suspects = set().union(*self.pools.suspects().values())
+        return suspects.pop() if len(suspects) == 1 else None
 
     def pin(self, claim: Claim, visited: LiveRun | None) -> None:
         """At each statement of a transaction that may write."""
@@ -72,27 +77,31 @@ class Attribution:
         claim.live = claim.live or visited or self.place_anew(claim)
         if claim.run_id or self.tags_count:
             return
+        worker = claim.worker or self.pools.others
         if is_first:
-            others = [] if self._shows_its_turn(claim) else list(self._stragglers.values())
+            others = [] if _shows_its_turn(claim, worker) else list(worker.stragglers.values())
         else:
             # A pool may have handed its connection to another run's call without ending it.
-            left_open = claim.live not in self._stragglers.values()
-            others = [self._turns.current] if left_open and self._turns.current else []
+            left_open = claim.live not in worker.stragglers.values()
+            others = [worker.current] if left_open and worker.current else []
+        if claim.worker is None:
+            others += self._rivals_in_pools(claim)
         if rivals := [live for live in others if live is not claim.live]:
             claim.rivals = list(dict.fromkeys([*claim.rivals, *rivals]))
 
-    def _shows_its_turn(self, claim: Claim) -> bool:
-        """Whether it is tagged with the trace of a call that has the turn, and of no straggler.
+    def _rivals_in_pools(self, claim: Claim) -> list[LiveRun]:
+        """Of a write under the plain login.
 
-        A tag only ever confirms the turn, so SQL gains nothing by forging one.
+        In another run's turn it is very likely that run's, and so is not held up, unless it could
+        escape a held run.
         """
-        live = self._turns.current
-        if live is None or claim.trace_id is None or self._is_straggling(claim.trace_id):
-            return False
-        return any(call.trace_id == claim.trace_id for call in live.in_flight)
-
-    def _is_straggling(self, trace_id: str) -> bool:
-        return any(call.trace_id == trace_id for call in self._stragglers)
+        rivals = []
+        for worker, suspects in self.pools.suspects().items():
+            for live in suspects - {claim.live}:
+                self.pools.doubt(worker, live)
+                if live.run.per_run or self.pools.others.author is None:
+                    rivals.append(live)
+        return rivals
 
     def run_id_of_trace(self, trace_id: str | None) -> str | None:
         return self._past_traces.get(trace_id or "")
@@ -104,17 +113,26 @@ class Attribution:
         tagged = [call for call in live.in_flight if call.trace_id == claim.trace_id]
         if claim.trace_id and tagged:
             return tagged
+        if worker := claim.worker:  # the run's calls elsewhere have no part in it
+            there = [call for call in live.in_flight if call in worker.calls]
+            if there := there or [call for call in live.unanswered if call in worker.stragglers]:
+                return there
         return list(live.in_flight or live.unfinished or live.unanswered)
 
-    async def admit(self, live: LiveRun, call: Call) -> Refusal | None:
+    def is_waiting(self, call: Call) -> bool:
+        return call in self._seats and call in self._seats[call].turns.waiting
+
+    async def admit(self, live: LiveRun, call: Call, seat: Seat | None) -> Refusal | None:
         """From here until its release, the call's SQL is known to be the run's."""
         if self._context.new_hold and not self.tags_count:  # without a gate, no SQL needs a turn
             seconds = self._context.settings.limits.turn_seconds
-            if not await self._turns.take(live, call, seconds):
+            seat = self._seats[call] = seat or Seat(self.pools.shared)
+            if (worker := await seat.turns.take(live, call, seat, seconds)) is None:
+                live.handicaps.add(NEVER_ITS_TURN)
                 waited = f"more than {seconds:g} s (limits.turn_seconds)"
                 return Refusal(f"Other runs kept it waiting for {waited}.", "transient")
-            has_rivals = any(other is not live for other in self._stragglers.values())
-            if has_rivals and (call.trace_id is None or self._is_straggling(call.trace_id)):
+            has_rivals = any(other is not live for other in worker.stragglers.values())
+            if has_rivals and (call.trace_id is None or _is_straggling(call.trace_id, worker)):
                 _begin_trace(call)  # by which a server that tags its SQL lifts the doubt
         else:
             await self._give_own_trace(live, call)
@@ -126,12 +144,15 @@ class Attribution:
 
     def straggle(self, live: LiveRun, call: Call) -> None:
         """The call passes its turn on, although its server has not answered."""
-        self._stragglers[call] = live
+        if (seat := self._seats.get(call)) and seat.worker:
+            seat.worker.stragglers[call] = live
         self._leave_flight(live, call)
 
     def release(self, live: LiveRun, call: Call) -> None:
-        self._stragglers.pop(call, None)
+        if (seat := self._seats.get(call)) and seat.worker:
+            seat.worker.stragglers.pop(call, None)
         self._leave_flight(live, call)
+        self._seats.pop(call, None)
         trace_id = call.trace_id or ""
         shared = any(other.trace_id == trace_id for other in [*live.in_flight, *live.unanswered])
         if self._by_trace.get(trace_id) is live and not shared:
@@ -139,7 +160,8 @@ class Attribution:
             self._remember(trace_id, live)
 
     def _leave_flight(self, live: LiveRun, call: Call) -> None:
-        self._turns.release(call)
+        if seat := self._seats.get(call):
+            seat.turns.release(call, seat)
         if call in live.in_flight:
             live.in_flight.remove(call)
 
@@ -163,7 +185,20 @@ class Attribution:
         return self._by_trace.get(trace_id) not in (None, live)
 
 
-def _begin_trace(call: Call) -> str:
+def _shows_its_turn(claim: Claim, worker: Worker) -> bool:
+    """Whether it is tagged with the trace of a call that has the turn, and of no straggler.
+
+    A tag only ever confirms the turn, so SQL gains nothing by forging one.
+    """
+    if claim.trace_id is None or _is_straggling(claim.trace_id, worker):
+        return False
+    return any(call.trace_id == claim.trace_id for call in worker.calls)
+
+
+def _is_straggling(trace_id: str, worker: Worker) -> bool:
+    return any(call.trace_id == trace_id for call in worker.stragglers)
+
+
+def _begin_trace(call: Call) -> None:
     trace_id = os.urandom(16).hex()
     call.traceparent = f"00-{trace_id}-{os.urandom(8).hex()}-01"
-    return trace_id

@@ -13,7 +13,7 @@ from statewatch.core.errors import Unavailable
 from statewatch.core.model import Call, Outcome, Unjudged, now, valid_traceparent
 from statewatch.policy.reader import Judgement
 from statewatch.runs import guests
-from statewatch.runs.attribution import Attribution
+from statewatch.runs.attribution import NEVER_ITS_TURN, Attribution
 from statewatch.runs.context import Context
 from statewatch.runs.decisions import Question, decide
 from statewatch.runs.live import LiveRun
@@ -21,6 +21,7 @@ from statewatch.runs.outcomes import outcome_of
 from statewatch.runs.ports import Captured
 from statewatch.runs.readers import RunReader
 from statewatch.runs.refusals import Refusal, refusal_of
+from statewatch.runs.turns import Seat
 from statewatch.runs.unseen import warn
 
 
@@ -80,11 +81,13 @@ class Calls:
             await self._context.store.flush()
         return refusal
 
-    async def admit(self, live: LiveRun, call: Call, *, uses_database: bool) -> None:
+    async def admit(
+        self, live: LiveRun, call: Call, seat: Seat | None, *, uses_database: bool
+    ) -> None:
         """Let the call run, once its SQL can be told from that of other runs; or refuse it."""
         refusal = None
         if uses_database and not call.ended_at and call not in live.in_flight:
-            refusal = await self._attribution.admit(live, call)
+            refusal = await self._attribution.admit(live, call, seat)
         if call.ended_at:
             refusal = Refusal("Its run has ended.")
         if refusal:
@@ -120,6 +123,8 @@ class Calls:
         fallback = outcome_of(call.sqlstates) if call.is_error else "ok"
         call.outcome = call.refused_as or outcome or fallback
         del live.unfinished[call]
+        if self._attribution.is_waiting(call):
+            live.handicaps.add(NEVER_ITS_TURN)
         if call.warning:
             warn(live, call.warning)
         live.last_active = time.monotonic()

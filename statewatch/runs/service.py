@@ -24,6 +24,7 @@ from statewatch.runs.ports import Captured, PendingCommit
 from statewatch.runs.refusals import Refusal
 from statewatch.runs.registry import Registry
 from statewatch.runs.traces import Traces
+from statewatch.runs.turns import Seat
 from statewatch.runs.unseen import GateUse
 from statewatch.runs.writes import Writes
 
@@ -220,6 +221,7 @@ class Runs:
         outside: bool = False,
         traceparent: str | None = None,
         vetoed: bool = False,
+        seat: Seat | None = None,
     ) -> Call:
         """Judge a call and wait for its turn. One that comes back with a `refusal` has finished.
 
@@ -241,7 +243,7 @@ class Runs:
             if refusal:
                 self.calls.refuse(call, refusal)
             else:
-                await self.calls.admit(live, call, uses_database=uses_database)
+                await self.calls.admit(live, call, seat, uses_database=uses_database)
         except asyncio.CancelledError:
             self.calls.finish(call, is_error=True, error="cancelled", outcome="other")
             raise
@@ -255,6 +257,7 @@ class Runs:
         *,
         opens: bool,
         traceparent: str | None,
+        seat: Seat | None,
     ) -> Call:
         """Take a turn for a request that is no tool call, but may run SQL. No rule on calls
         sees it, and it is not recorded; its commits are. It is finished like any call.
@@ -271,16 +274,18 @@ class Runs:
             await self.registry.add(live)
         call = self.calls.add_unlisted(live, method, traceparent)
         try:
-            await self.calls.admit(live, call, uses_database=True)
+            await self.calls.admit(live, call, seat, uses_database=True)
         except asyncio.CancelledError:
             self.calls.finish(call, is_error=True)
             raise
         return call
 
-    async def resume_call(self, call: Call, *, uses_database: bool = True) -> None:
+    async def resume_call(
+        self, call: Call, seat: Seat | None, *, uses_database: bool = True
+    ) -> None:
         """Take a turn again for a call that released it to ask the user something."""
         if live := self.calls.owner(call):
-            await self.calls.admit(live, call, uses_database=uses_database)
+            await self.calls.admit(live, call, seat, uses_database=uses_database)
         else:
             call.refusal = Refusal("It waited for too long, or its run has ended.").of_call(call)
 

@@ -9,7 +9,7 @@ from statewatch.config.settings import Settings
 from statewatch.core import values
 from statewatch.core.errors import BadInput
 from statewatch.core.records import Column, Table
-from statewatch.mcp.environment import child_environment
+from statewatch.mcp.environment import child_command, child_environment
 from statewatch.mcp.probes import virtual_tables
 from statewatch.mcp.rows import Unreadable, rows_of
 
@@ -23,6 +23,10 @@ PROBE = {"tool": "set", "table": "t", "read": "get"}
     [
         ({}, "either `url` or `command`"),
         ({**URL, "command": ["x"]}, "either `url` or `command`"),
+        ({**URL, "workers": 2}, "list a URL for each under `replicas`"),
+        ({"command": ["x"], "workers": 0}, "greater than or equal to 1"),
+        ({**URL, "replicas": ["http://a"]}, "keep one"),
+        ({"replicas": ["http://a", "http://a"]}, "a URL twice"),
         ({"url": "localhost:8000"}, "http or https URL"),
         ({"command": "python server.py"}, "as a list"),
         ({**URL, "errors": {"transient": "("}}, "no regular expression"),
@@ -70,6 +74,23 @@ def test_a_child_gets_the_gate_and_none_of_the_credentials():
         "CRM_KEY": "its own",
         "LEVEL": "3",
     }
+
+
+@pytest.mark.parametrize(
+    ("written", "given"),
+    [
+        ("--db={database_url}", "--db=postgresql://desk.2:pw@127.0.0.1:6432/app"),
+        ("user={database_user}", "user=desk.2"),
+        ("postgres://localhost:6432/app", "postgres://desk.2@localhost:6432/app"),
+        ("postgresql+asyncpg://a:b@127.0.0.1:6432", "postgresql+asyncpg://desk.2:b@127.0.0.1:6432"),
+        ("postgres://a@127.0.0.1:64321/other", "postgres://a@127.0.0.1:64321/other"),
+    ],
+)
+def test_a_worker_gets_its_own_login_wherever_the_gate_is_named(written, given):
+    server = ServerSettings(command=[written], env={"DB": written})
+    gate = "postgresql://agent:pw@127.0.0.1:6432/app"
+    assert child_command("desk", server, gate, "desk.2") == [given]
+    assert child_environment({}, Settings(ledger="x"), server, gate, "desk.2")["DB"] == given
 
 
 def cell(type, value):
