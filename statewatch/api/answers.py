@@ -9,7 +9,7 @@ from starlette.responses import Response, StreamingResponse
 
 from statewatch.core import jsontext
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 18
 
 
 def answer(document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -137,10 +137,10 @@ def _array_to_json(element: str, text: str) -> Any:
 
 def array_literal(items: Iterable[str | None]) -> str:
     """The text of a one-dimensional array, for binding as a parameter."""
-    quoted = (
+    quoted = [
         "NULL" if item is None else '"' + item.replace("\\", "\\\\").replace('"', '\\"') + '"'
         for item in items
-    )
+    ]
     return "{" + ",".join(quoted) + "}"
 
 

@@ -40,6 +40,8 @@ class SharedValues:
 
     def __init__(self) -> None:
         self._known: dict[str, str] = {}
+        # A commit's changes are weighed when they are proposed, and again when they are kept.
+        self._latest: tuple[Iterable[Change], int, dict[str, str]] | None = None
 
     def share(self, changes: Iterable[Change]) -> tuple[int, dict[str, str]]:
         """Put one copy in the place of equal values.
@@ -47,11 +49,13 @@ class SharedValues:
         Gives the bytes that the changes would add to the run, and the long values that are new to
         it, for `keep`.
         """
+        if (latest := self._latest) and latest[0] is changes:
+            return latest[1:]
         total = 0
         fresh: dict[str, str] = {}
         for change in changes:
-            before, after = change.before, change.after
-            total += _CHANGE_BYTES + getsizeof(change.row) + sum(map(getsizeof, change.row))
+            before, after, row = change.before, change.after, change.row
+            total += _CHANGE_BYTES + getsizeof(row) + sum(map(getsizeof, row))
             if before is None or after is None:
                 continue
             total += getsizeof(before)
@@ -67,7 +71,9 @@ class SharedValues:
                 else:
                     news[at] = fresh[old] = old
             change.before, change.after = tuple(olds), tuple(news)
+        self._latest = changes, total, fresh
         return total, fresh
 
     def keep(self, fresh: dict[str, str]) -> None:
         self._known |= fresh
+        self._latest = None

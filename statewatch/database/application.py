@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import psycopg
@@ -11,6 +12,7 @@ import psycopg
 from statewatch.config.settings import Limits, Settings
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed, Unavailable
+from statewatch.core.pacing import aside
 from statewatch.core.records import Catalog, Change, Row, Table
 from statewatch.database import coverage
 from statewatch.database.catalog import Relation, catalog_of, read_relations
@@ -193,7 +195,7 @@ class ApplicationDatabase:
                         self._remedies[table] = found
         return f"The tables' owner must run `{self._remedies.get(table, 'statewatch init')}`"
 
-    async def changes(self, images: Sequence[Images]) -> list[Change]:
+    async def changes(self, images: Sequence[Images], rows: int) -> list[Change]:
         """The caller's transaction has these tables locked, so the catalog cannot move on."""
         known = self._relations
         # Rows of an excluded table show that it has been given capture since.
@@ -202,10 +204,10 @@ class ApplicationDatabase:
             for oid, signature, *_ in images
         ):
             with suppress(ValueError):
-                return changes_from(images, known)
+                return await aside(rows, partial(changes_from, images, known))
         try:
             await self.load(always=True)
-            return changes_from(images, self._relations)
+            return await aside(rows, partial(changes_from, images, self._relations))
         except Unavailable as error:
             raise QueryFailed(
                 sqlstates.CONNECTION_FAILURE, "the catalog is out of reach"

@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import orjson
@@ -12,10 +12,11 @@ from statewatch.config.settings import Limits
 from statewatch.core import sqlstates
 from statewatch.core.errors import QueryFailed
 from statewatch.core.model import Unjudged
+from statewatch.core.pacing import aside
 from statewatch.core.records import Change, Row
 from statewatch.database.application import ApplicationDatabase
 from statewatch.database.formulas import with_virtual_columns
-from statewatch.database.images import fewest_records, images_from, parsed_bytes
+from statewatch.database.images import Images, fewest_records, images_from, parsed_bytes
 from statewatch.database.reader import PIN_SETTINGS, time_limit
 from statewatch.gate.backend import Backend
 from statewatch.gate.steps import BOOL, BYTEA, CUT_OFF, NAME, TEXT, Rows, Step, cells
@@ -67,6 +68,15 @@ _RECOVER = [Step("rollback to statewatch_check"), _RELEASE]
 @lru_cache(maxsize=1024)
 def _stopping_at_rows(sql: str) -> str:
     return f"select statewatch.look_again() where exists (\n{sql}\n)"
+
+
+def _excess(images: Sequence[Images], rows: int, limits: Limits) -> Unjudged | None:
+    """The limit that a commit is past, as far as that shows before its rows are parsed."""
+    if rows > limits.run_records and fewest_records(images) > limits.run_records:
+        return too_many_records(limits.run_records)
+    if parsed_bytes(images) > 2 * limits.run_bytes:  # an update's images share values
+        return run_too_large(limits)
+    return None
 
 
 class GatedTransaction:
@@ -139,16 +149,14 @@ class GatedTransaction:
                 text += f", and more than {limits.run_records:,} changes (limits.run_records)"
             blind_spots.append(Unjudged(text))
         else:
-            images = images_from(answer[1:], _CELL, *head["shapes"])
-            many = len(answer) - 1 > limits.run_records
+            rows = len(answer) - 1
+            images = await aside(rows, lambda: images_from(answer[1:], _CELL, *head["shapes"]))
             answer.clear()
-            if many and fewest_records(images) > limits.run_records:
-                blind_spots.append(too_many_records(limits.run_records))
-            elif parsed_bytes(images) > 2 * limits.run_bytes:  # an update's images share values
-                blind_spots.append(run_too_large(limits))
+            if excess := await aside(rows, partial(_excess, images, rows, limits)):
+                blind_spots.append(excess)
             else:
                 try:
-                    changes = await self._database.changes(images)
+                    changes = await self._database.changes(images, rows)
                     self._deadline = time.monotonic() + limits.judge_seconds
                     changes = await with_virtual_columns(changes, self)
                 except QueryFailed as failure:

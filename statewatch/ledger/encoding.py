@@ -298,7 +298,7 @@ class Encoder:
 
     def _policy_set(self, run: Run) -> str | None:
         """The digest of a load that holds the run's policies. It may predate a reload."""
-        for policies in self._loaded:
+        for policies in self._loaded.copy():  # a large commit is encoded in a thread
             if policies.for_workflow(run.workflow).digest == run.policy_digest:
                 return policies.digest
         return self._loaded[0].digest if self._loaded else None

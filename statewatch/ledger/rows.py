@@ -33,10 +33,11 @@ def encode_changes(
     numbers: dict[Table, int] = {}
     names: dict[str, str] = {}  # by value
     rows: list[tuple[Any, ...]] = []
+    redacts = bool(redaction)
     for change in changes:
         table, before, after = change.table, change.before, change.after
         number = numbers.setdefault(table, len(numbers))
-        if redaction and redaction.hidden(table):
+        if redacts and redaction.hidden(table):
             before = before and redaction.row(table, before)
             after = after and redaction.row(table, after)
         unchanged = {} if stored is None else long_unchanged(Change(table, before, after))

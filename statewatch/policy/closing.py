@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from statewatch.core.pacing import paced
 from statewatch.core.records import Catalog, Change
 from statewatch.policy.coalitions import Coalition
 from statewatch.policy.expecting import Expectations
@@ -29,9 +30,9 @@ class Closing:
     def exercised(self) -> list[Rule]:
         return [rule for each in self._members.values() for rule in each.exercised]
 
-    def select(self) -> None:
+    async def select(self) -> None:
         for expectations in self._members.values():
-            expectations.select()
+            await expectations.select()
 
     def fill_shortfalls(self) -> None:
         demands = [
@@ -45,21 +46,23 @@ class Closing:
         for expectations in self._members.values():
             expectations.look_for_untouched()
 
-    def conclude(self) -> None:
+    async def conclude(self) -> None:
         findings = self._inquiry.judgement.findings
         for member, expectations in self._members.items():
             known = len(findings)
             expectations.conclude(worded=member.policy in self._coalition.binding)
             if member.policy in self._coalition.released:
                 findings[known:] = [each for each in findings[known:] if each.kind == "extra"]
-        self._close_world()
+        await self._close_world()
 
-    def _close_world(self) -> None:
+    async def _close_world(self) -> None:
         inquiry, members = self._inquiry, self._members.values()
-        unaccounted = [expectations.unaccounted() for expectations in members]
+        unaccounted = [await expectations.unaccounted() for expectations in members]
         strays: list[Change] = []
         columns: dict[Rule, list[tuple[Change, int]]] = {}
-        for change in (change for changes in self._groups.values() for change in changes):
+        async for change in paced(
+            [change for changes in self._groups.values() for change in changes]
+        ):
             accounts = [each[id(change)] for each in unaccounted if id(change) in each]
             if len(accounts) < len(unaccounted):
                 continue

@@ -6,7 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from statewatch.core import values
-from statewatch.core.records import Change, Row
+from statewatch.core.pacing import paced
+from statewatch.core.records import Change, Row, Table
 from statewatch.policy import statements
 from statewatch.policy.bound import BoundRule, Tie
 from statewatch.policy.facts import CALLS
@@ -34,10 +35,8 @@ class Expectations:
 
     def __init__(self, inquiry: Inquiry, binding: Binding, policy: Policy, groups: Groups) -> None:
         self._inquiry, self._binding, self._policy = inquiry, binding, policy
-        self._visible = {
-            table: list(filter(binding.view(policy, table).shows, changes))
-            for table, changes in groups.items()
-        }
+        self._groups = groups
+        self._visible: dict[Table, list[Change]] = {}  # those of them that the policy sees
         self._candidates: dict[BoundRule, list[Change]] = {}
         self._parts: dict[Rule, list[EachPart]] = {}
         self._matches: dict[Rule, dict[Instance, dict[int, Selected]]] = {}
@@ -47,10 +46,12 @@ class Expectations:
     def exercised(self) -> list[Rule]:
         return [rule for rule, found in self._matches.items() if any(found.values())]
 
-    def select(self) -> None:
-        for table, changes in self._visible.items():
+    async def select(self) -> None:
+        for table, changes in self._groups.items():
+            view = self._binding.view(self._policy, table)
+            self._visible[table] = [change async for change in paced(changes) if view.shows(change)]
             world = self._binding.table(table).world(self._policy)
-            for change in changes:
+            async for change in paced(self._visible[table]):
                 for bound in world.admitting(change):
                     self._candidates.setdefault(bound, []).append(change)
         for rule in self._binding.book.owed:
@@ -58,7 +59,7 @@ class Expectations:
                 self._find_instances(rule)
         for bound, changes in self._candidates.items():
             if self._inquiry.can_judge(bound.rule, bound):
-                self._match(bound, changes)
+                await self._match(bound, changes)
 
     def _each_parts(self, rule: Rule) -> list[EachPart]:
         if rule not in self._parts:
@@ -80,12 +81,13 @@ class Expectations:
             statement = self._binding.once(("instances", rule, tie), build)
             self._inquiry.ask(rule, statement, partial(read, tie), each=each)
 
-    def _match(self, bound: BoundRule, changes: list[Change]) -> None:
+    async def _match(self, bound: BoundRule, changes: list[Change]) -> None:
         rule = bound.rule
         found = self._matches.setdefault(rule, {})
         if not (bound.needs_sql or rule.conditional or rule.check or bound.compared):
             matches = {
-                id(c): Selected(bound, c, bound.faults(c) if bound.values else ()) for c in changes
+                id(c): Selected(bound, c, bound.faults(c) if bound.values else ())
+                async for c in paced(changes)
             }
             found.setdefault(_ONLY, {}).update(matches)
             return
@@ -196,13 +198,13 @@ class Expectations:
     def limits_tool(self, tool: str) -> bool:
         return self._binding.table(CALLS).world(self._policy).limits_tool(tool)
 
-    def unaccounted(self) -> dict[int, Account]:
+    async def unaccounted(self) -> dict[int, Account]:
         """By the id of each change. Call it after `conclude`."""
         inquiry = self._inquiry
         selecting: dict[int, list[BoundRule]] = {}
         for found in self._matches.values():
             for selected in found.values():
-                for record, match in selected.items():
+                async for record, match in paced(selected.items()):
                     selecting.setdefault(record, []).append(match.bound)
         # What a rule that could not be judged may have selected is not known to be extra.
         doubtful = {
@@ -214,7 +216,7 @@ class Expectations:
         accounts = {}
         for table, changes in self._visible.items():
             view = self._binding.view(self._policy, table)
-            for change in changes:
+            async for change in paced(changes):
                 bounds, is_update = selecting.get(id(change)), change.op == "update"
                 if id(change) in doubtful:
                     continue

@@ -7,6 +7,7 @@ from typing import Any
 
 from statewatch.core.errors import BadInput
 from statewatch.core.model import ApprovalNeed, Call, IntentList, Run, Unjudged
+from statewatch.core.pacing import pause
 from statewatch.core.records import Catalog, Change, Table
 from statewatch.core.redaction import Redaction
 from statewatch.policy.closing import Closing
@@ -98,7 +99,7 @@ class Judge:
         more for screens. None of them returns a row if all is well.
         """
         inquiry, bindings = self._inquiry(reader, call, changes), self._bindings()
-        coalitions = self._intents.coalitions
+        coalitions, tallies = self._intents.coalitions, self._tallies  # new intents replace both
         inquiry.judgement.intent_lists = len(self._run.intent_lists)
         if not changes or not bindings:
             return inquiry.close()
@@ -112,12 +113,14 @@ class Judge:
                 rules = binding.table(table)
                 for bound in rules.unscreened:
                     guards.judge(binding, bound, subjects)
+                    await pause(len(subjects))
                 for bounds in rules.screens:
                     guards.screen(binding, bounds, subjects)
+                    await pause(len(subjects))
             for rule in binding.book.assertions:
                 if not rule.at_end:
                     guards.judge_assertion(binding, rule)
-        closed = self._strays(inquiry, coalitions, changes)
+        closed = await self._strays(inquiry, coalitions, tallies, changes)
         await inquiry.settle()
         guards.conclude(changes)
         for strays in closed:
@@ -146,6 +149,7 @@ class Judge:
                 for bound in binding.table(table).at_once:
                     if bound.rule.can_go_stale:
                         guards.judge(binding, bound, subjects)
+                        await pause(len(subjects))
             for rule in binding.book.assertions:
                 if rule.can_go_stale and not rule.at_end:
                     guards.judge_assertion(binding, rule)
@@ -234,19 +238,20 @@ class Judge:
             for table, subjects in groups.items():
                 for bound in binding.table(table).at_end:
                     guards.judge(binding, bound, subjects)
+                    await pause(len(subjects))
             for rule in binding.book.assertions:
                 if rule.at_end:
                     guards.judge_assertion(binding, rule)
         closed = [Closing(inquiry, c, self._catalog(), groups) for c in self._intents.coalitions]
         for closing in closed:
-            closing.select()
+            await closing.select()
         await inquiry.settle()
         for closing in closed:
             closing.fill_shortfalls()
         await inquiry.settle()
         guards.conclude()
         for closing in closed:
-            closing.conclude()
+            await closing.conclude()
             self.exercised.update((rule.policy.name, rule.name) for rule in closing.exercised)
         if errors := [error for decision in self._run.decisions for error in decision.errors]:
             inquiry.judgement.final_for = {
@@ -257,15 +262,20 @@ class Judge:
             } | {(error.policy, error.rule) for error in errors if error.policy == INTENTS}
         return inquiry.close()
 
-    def _strays(
-        self, inquiry: Inquiry, coalitions: Sequence[Coalition], changes: Sequence[Change]
+    async def _strays(
+        self,
+        inquiry: Inquiry,
+        coalitions: Sequence[Coalition],
+        tallies: Tallies,
+        changes: Sequence[Change],
     ) -> list[Strays]:
         early = [each for each in coalitions if not all(p.holds_runs for p in each.binding)]
         if not early:
             return []
         touched, catalog = self._run.changes.preview(changes), self._catalog()
+        await pause(len(changes))
         groups = by_table(filter(None, touched.values()))
-        closed = [Strays(inquiry, each, catalog, self._tallies, touched) for each in early]
+        closed = [Strays(inquiry, each, catalog, tallies, touched) for each in early]
         for strays in closed:
             strays.judge(groups)
         return closed

@@ -10,6 +10,7 @@ from statewatch.core import sqlstates
 from statewatch.core.errors import Unavailable
 from statewatch.core.model import Call, Decision, Subject, Unjudged, now
 from statewatch.core.netting import NetChanges
+from statewatch.core.pacing import aside, pause
 from statewatch.policy.reader import Judgement, Reader
 from statewatch.runs import guests, rulings
 from statewatch.runs.context import Context
@@ -46,7 +47,7 @@ class Commits:
             captured = pending.captured
             if unknown := await guests.catch_up(self._context, live, pending.xid):
                 captured = replace(captured, blind_spots=[*captured.blind_spots, *unknown])
-            question = self._question(live, "commit", calls, captured, vetoed=vetoed)
+            question = await self._question(live, "commit", calls, captured, vetoed=vetoed)
             rechecked = await live.premises.recheck_after(question.captured.changes, pending.reader)
             fate = Fate.LOOK_AGAIN
             while fate is Fate.LOOK_AGAIN:
@@ -56,7 +57,9 @@ class Commits:
                     refusal = refusal_of(decision, live.enforcing)
                     self._refused(question, calls, decision, refusal)
                     return refusal
-                fate = await pending.commit(self._evidence(live, decision, pending.captured))
+                fate = await pending.commit(await self._evidence(live, decision, pending.captured))
+                if fate is Fate.LOOK_AGAIN and live.run.origin == "transaction":
+                    live.run.changes = NetChanges()  # its evidence had counted them already
             if fate is Fate.COMMITTED:
                 if live.hold:
                     live.premises.transaction_kept(rechecked, decision.changes)
@@ -69,11 +72,11 @@ class Commits:
                     await self._context.store.return_approvals(decision.approvals)
         return None
 
-    def refuse(
+    async def refuse(
         self, live: LiveRun, calls: Sequence[Call], captured: Captured, refusal: Refusal
     ) -> Refusal:
         """Refuse a commit for what it is, without judging its changes."""
-        question = self._question(live, "commit", calls, captured)
+        question = await self._question(live, "commit", calls, captured)
         judgement = Judgement(errors=[Unjudged(refusal.reason)])
         self._refused(question, calls, question.answered(judgement, "blocked", kept=False), refusal)
         return refusal
@@ -90,7 +93,7 @@ class Commits:
         self, live: LiveRun, calls: Sequence[Call], captured: Captured, subject: Subject
     ) -> None:
         async with live.deciding(captured.changes):
-            question = self._question(live, subject, calls, captured)
+            question = await self._question(live, subject, calls, captured)
             judgement = await _judge(question, RunReader(self._context.database, live))
             if live.run.ended_at:
                 return
@@ -102,7 +105,7 @@ class Commits:
                 live.keep(decision, judgement)
                 self._context.decided(live.run, decision)
 
-    def _question(
+    async def _question(
         self,
         live: LiveRun,
         subject: Subject,
@@ -112,13 +115,16 @@ class Commits:
         vetoed: bool = False,
     ) -> Question:
         limit = self._context.settings.limits.run_records
+        weighing = partial(self._context.sizes.objection, live.run, captured.changes)
         if _is_past(limit, live, captured):
             captured = _without_rows(captured, too_many_records(limit))
-        elif lack := self._context.sizes.objection(live.run, captured.changes):
+        elif lack := await aside(len(captured.changes), weighing):
             captured = _without_rows(captured, lack)
         return Question(live, subject, _likeliest(calls), captured, vetoed)
 
-    def _evidence(self, live: LiveRun, decision: Decision, captured: Captured) -> Evidence | None:
+    async def _evidence(
+        self, live: LiveRun, decision: Decision, captured: Captured
+    ) -> Evidence | None:
         if live.hold:  # it is written when the whole run commits
             return None
         run = live.run
@@ -127,8 +133,8 @@ class Commits:
             _conclude_lone_write(live, decision)
         if captured.changes and not decision.changes:  # the run has no room, but the ledger has
             decision = replace(decision, changes=captured.changes)
-        entries = self._context.store.evidence(run, [decision], ended=alone)
-        return Evidence(entries, run.id, decision.id)
+        encoding = partial(self._context.store.evidence, run, [decision], ended=alone)
+        return Evidence(await aside(len(decision.changes), encoding), run.id, decision.id)
 
     async def _keep_premise(self, live: LiveRun, decision: Decision, judgement: Judgement) -> None:
         room = partial(self._context.sizes.make_room, live.run)
@@ -136,6 +142,7 @@ class Commits:
             live.judge, decision.changes, decision.call, judgement, room
         ):
             live.errors.append(run_too_large(self._context.settings.limits))
+        await pause(len(decision.changes))
 
     def _kept(self, live: LiveRun, decision: Decision, judgement: Judgement) -> None:
         if live.run.origin == "transaction":
@@ -228,5 +235,6 @@ def _timed(decision: Decision, captured: Captured) -> Decision:
 def _conclude_lone_write(live: LiveRun, decision: Decision) -> None:
     run = live.run
     run.ending, run.ended_at, run.committed = "completed", now(), decision.kept
-    run.changes = NetChanges(decision.changes if decision.kept else ())
+    if decision.kept:
+        run.changes.add(decision.changes)
     rulings.conclude(run, Judgement(errors=list(live.errors)), decision)

@@ -2,9 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from statewatch.core.errors import QueryFailed, Unavailable
 from statewatch.core.model import Decision, Run, Unjudged, now
+from statewatch.core.pacing import aside
 from statewatch.policy.reader import Judgement, Reader
 from statewatch.runs import guests, rulings
 from statewatch.runs.commits import COMMIT_UNKNOWN
@@ -142,7 +144,8 @@ def _may_commit(live: LiveRun) -> bool:
 async def _commit_held(context: Context, run: Run, transaction: HeldCommit) -> Fate:
     """The evidence describes the run as it will be, and the run becomes that once it is so."""
     waiting = list(filter(_waits_for_the_commit, run.decisions))
-    entries = context.store.evidence(replace(run, committed=True), waiting, ended=True)
+    encoding = partial(context.store.evidence, replace(run, committed=True), waiting, ended=True)
+    entries = await aside(sum(len(decision.changes) for decision in waiting), encoding)
     fate = await transaction.commit(Evidence(entries, run.id, waiting[-1].id))
     if fate is Fate.COMMITTED:
         run.committed = True

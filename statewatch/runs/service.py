@@ -65,7 +65,7 @@ class Runs:
                 doubts.tell(self.attribution.calls_of(live, claim), pending.captured.changes)
             if resolution.is_refusal:
                 nobody = self._writes.nobodys().live
-                return self._commits.refuse(nobody, (), pending.captured, doubts.REFUSAL)
+                return await self._commits.refuse(nobody, (), pending.captured, doubts.REFUSAL)
             vetoed |= resolution is doubts.Resolution.BLOCKED
             if resolution is doubts.Resolution.NOBODYS:
                 live, objection = self._writes.nobodys()
@@ -73,7 +73,7 @@ class Runs:
                 live, objection = await self._writes.destination(claim, in_held_run=False)
         calls = self.attribution.calls_of(live, claim)
         if objection:
-            return self._commits.refuse(live, calls, pending.captured, Refusal(objection))
+            return await self._commits.refuse(live, calls, pending.captured, Refusal(objection))
         refusal = await self._commits.propose(live, calls, pending, vetoed=vetoed)
         if refusal and live.is_guest:  # its owner waits for the transaction, and then looks
             with suppress(Unavailable):
