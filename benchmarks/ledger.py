@@ -1,18 +1,19 @@
-"""Fill a ledger, then measure its size, sealing, `audit verify` and `audit export`.
+"""Fill a ledger, then measure its size, sealing, searching, `audit verify` and `audit export`.
 
-python -m benchmarks.ledger [--entries 1000000]
+python -m benchmarks.ledger [--entries 1000000] [--searches]
 """
 
 import argparse
 import os
 import random
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
 from datetime import datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -22,12 +23,13 @@ from rich.progress import track
 
 from statewatch.core import jsontext
 from statewatch.core.model import UNATTRIBUTED, Call, Decision, Finding, Kind, Ruling, Run, now
-from statewatch.core.records import Change, Column, Table
+from statewatch.core.records import Change, Column, Row, Table
 from statewatch.core.redaction import Redaction
 from statewatch.database.cluster import Cluster
 from statewatch.database.install import Installation, install
-from statewatch.ledger import reading
+from statewatch.ledger import index, reading
 from statewatch.ledger.encoding import Encoder
+from statewatch.ledger.history.search import find_history
 from statewatch.policy import parse_policies
 
 POLICY = """\
@@ -49,6 +51,10 @@ TICKETS = Table(
     ),
     ("id",),
 )
+TABLES = """
+    create table orders (id text primary key);
+    create table tickets (id bigint primary key, order_id text references orders)
+"""
 WORKFLOWS = ("delayed_delivery", "refund", "cancellation", "address_change")
 KINDS: tuple[Kind, ...] = ("wrong", "missing", "extra")
 
@@ -163,6 +169,42 @@ def commit_path() -> Iterator[str]:
         yield f"evidence for {records:,} changed rows: {each * 1e6:,.0f} us of CPU, {size:,} bytes"
 
 
+def searches(url: str, count: int) -> Iterator[str]:
+    """Each from connecting to having its answer, for 20 runs from all over the ledger."""
+    with reading.connect(url) as connection:
+        start = time.perf_counter()
+        index.catch_up(connection)
+        took = time.perf_counter() - start
+        connection.execute("vacuum analyze statewatch.entry_terms")
+        [(size,)] = connection.execute("select pg_total_relation_size('statewatch.entry_terms')")
+        yield f"  indexing: {took / count * 1e6:.0f} us and {size / count:,.0f} bytes each"
+        connection.execute(TABLES)
+        query = "select run from statewatch.entries where seq = any (%s)"
+        ids = connection.execute(query, [list(range(2, count, count // 20))]).fetchall()
+        runs = [run for (run_id,) in ids if (run := reading.load_run(connection, run_id))]
+    rows = [run.decisions[-1].changes[0].row for run in runs]
+    ways: dict[str, Callable[[reading.SyncConnection, Row], Sized]] = {
+        "history by key": lambda ledger, row: (
+            find_history(ledger, "tickets", [f"id={row[0]}"]).events
+        ),
+        "history with --related": lambda ledger, row: (
+            find_history(ledger, "orders", [f"id={row[1]}"], related=True).events
+        ),
+        "runs by param": lambda ledger, row: reading.list_runs(
+            ledger, reading.Filter(params=[f"order_id={row[1]}"])
+        ),
+    }
+    for name, search in ways.items():
+        times = []
+        for row in rows:
+            start = time.perf_counter()
+            with reading.connect(url) as connection:
+                if not search(connection, row):
+                    raise SystemExit(f"The search for {name} found nothing.")
+            times.append((time.perf_counter() - start) * 1000)
+        yield f"  {name}: median {statistics.median(times):.0f} ms, at most {max(times):.0f} ms"
+
+
 def measure(*arguments: str) -> str:
     """The time and peak memory of a command, by Linux's own count."""
     start, cpu, peak = time.perf_counter(), sum(os.times()[2:4]), 0
@@ -178,7 +220,7 @@ def measure(*arguments: str) -> str:
     return f"{took:.1f} s ({cpu:.1f} s of its own CPU), {peak / 1024:.0f} MiB"
 
 
-def measure_ledger(entries: int) -> Iterator[str]:
+def measure_ledger(entries: int, only_searches: bool) -> Iterator[str]:
     with Cluster() as cluster, tempfile.TemporaryDirectory() as folder:
         url, export = cluster.url(), f"{folder}/export.jsonl"
         install(url, Installation("agent"))
@@ -190,6 +232,9 @@ def measure_ledger(entries: int) -> Iterator[str]:
         yield f"{count:,} entries"
         yield f"  on disk, with indexes: {size / count:,.0f} bytes each"
         yield f"  sealing: {sealing / count * 1e6:.0f} us each"
+        yield from searches(url, count)
+        if only_searches:
+            return
         yield f"  verify: {measure('verify', '--ledger', url)}"
         yield f"  export: {measure('export', '--ledger', url, '--output', export)}"
         yield f"  verify the export: {measure('verify', export)}"
@@ -199,9 +244,11 @@ def measure_ledger(entries: int) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--entries", type=int, default=1_000_000)
-    entries = parser.parse_args().entries
+    parser.add_argument("--searches", action="store_true", help="leave out verify and export")
+    options = parser.parse_args()
     # A tenth of the size first, to show that memory does not grow with the ledger.
-    for results in (commit_path(), measure_ledger(entries // 10), measure_ledger(entries)):
+    sizes = (options.entries // 10, options.entries)
+    for results in (commit_path(), *(measure_ledger(size, options.searches) for size in sizes)):
         for line in results:
             print(line, flush=True)
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from enum import StrEnum
@@ -34,7 +34,7 @@ class RulingChoice(StrEnum):
 
 def register(app: typer.Typer) -> None:
     group = typer.Typer(help="Verify, export and prune the ledger.", no_args_is_help=True)
-    for command in (verify, export, prune, keygen):
+    for command in (verify, export, prune, index, keygen):
         group.command()(command)
     app.add_typer(group, name="audit")
 
@@ -70,7 +70,7 @@ def verify(
     url = ledger or (None if file else os.environ.get("STATEWATCH_LEDGER"))
     with (
         reading.connect(url, seal=False) if url else nullcontext() as connection,
-        _progress("Verifying") as progress,
+        options.progress("Verifying") as progress,
     ):
         if file:
             report = offline.verify_export(file, trust, ledger=connection, progress=progress)
@@ -111,7 +111,7 @@ def export(
     with (
         reading.connect(ledger) as connection,
         _replacing(output) if output else nullcontext(sys.stdout.buffer) as file,
-        _progress("Exporting", hidden=file.isatty()) as progress,
+        options.progress("Exporting", hidden=file.isatty()) as progress,
     ):
         as_csv = form is Format.CSV if form else named_csv
         count = exporting.export(connection, file, which, as_csv=as_csv, progress=progress)
@@ -140,7 +140,7 @@ def prune(
     cutoff = parse_time(before)
     with reading.connect(ledger) as connection:
         if check and not dry_run:
-            with _progress("Verifying") as progress:
+            with options.progress("Verifying") as progress:
                 report = verifying.verify_ledger(connection, progress=progress)
             if not report.ok:
                 _print_report(report, as_json)
@@ -159,6 +159,29 @@ def prune(
     else:
         did = "Would prune" if dry_run else "Pruned"
         typer.echo(f"{did} {count:,} entries from before {cutoff:%Y-%m-%d %H:%M:%S} UTC.")
+
+
+def index(
+    ledger: LedgerOption,
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="Discard it, and begin anew.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Bring the index up to date, by which records and runs are found."""
+    from statewatch.ledger import index as search_index
+    from statewatch.ledger import reading
+
+    with reading.connect(ledger) as connection, options.progress("Indexing") as progress:
+        connection.execute("set statement_timeout = 0")
+        if rebuild:
+            search_index.forget(connection)
+        left = search_index.catch_up(connection, progress)
+    if as_json:
+        print_json({"rebuilt": rebuild, "left": left})
+    elif left:
+        typer.echo(f"{left:,} entries are not indexed: the ledger is read-only or full.")
+    else:
+        typer.echo("The index is up to date.")
+    raise typer.Exit(1 if left else 0)
 
 
 def keygen(path: Annotated[Path, typer.Argument(help="Where to write the private key.")]) -> None:
@@ -195,23 +218,6 @@ def _print_report(report: "Report", as_json: bool) -> None:
         if report.unsealed:
             lines.append(f"{report.unsealed:,} writes are not sealed yet, and were not checked.")
         options.print_lines([*lines, f"Checkpoint to keep: {report.checkpoint}"])
-
-
-@contextmanager
-def _progress(title: str, hidden: bool = False) -> Iterator[Callable[[int, int], None]]:
-    from rich import console, progress
-
-    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
-    errors = console.Console(stderr=True)
-    with progress.Progress(
-        *columns,
-        console=errors,
-        transient=True,
-        redirect_stdout=False,
-        disable=hidden or not errors.is_terminal,
-    ) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 @contextmanager

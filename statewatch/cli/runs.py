@@ -9,7 +9,7 @@ import typer
 from statewatch.cli import _ledger as options
 from statewatch.cli import _resolving
 from statewatch.cli._shared import JsonOption, LedgerOption, print_json
-from statewatch.core.errors import NotFound
+from statewatch.core.errors import BadInput, NotFound
 
 if TYPE_CHECKING:
     from statewatch.ledger.damage import SalvagedRun
@@ -60,16 +60,22 @@ def list_runs(
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="Only with this in their metadata. Repeatable."),
     ] = None,
+    param: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Only with this param, or an intent. Repeatable."),
+    ] = None,
     since: options.SinceOption = None,
     until: options.UntilOption = None,
     limit: options.LimitOption = 100,
+    form: options.FormatOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the open runs, then those that ended, newest first."""
     from statewatch.cli import _ledger_text
     from statewatch.core import jsontext
-    from statewatch.ledger import damage, reading
+    from statewatch.ledger import damage, reading, run_lists
 
+    form = options.chosen_format(form, as_json)
     which = reading.Filter(
         *(options.moment(since), options.moment(until), agent, workflow, rule),
         silent=silent,
@@ -79,14 +85,24 @@ def list_runs(
         rolled_back=rolled_back,
         rehearse=rehearsals,
         metadata=metadata or (),
+        params=param or (),
     )
     most = limit + 1 if limit else sys.maxsize
     with reading.connect(ledger) as connection:
+        with options.progress("Indexing") as progress:
+            blind_spots = run_lists.blind_spots(connection, which, progress)
         with reading.snapshot(connection):
             found = reading.open_runs(connection, which, most)
             found += reading.list_runs(connection, which, most)
         options.at_most(found, limit)
-        if not as_json:
+        if blind_spots and not found:
+            raise BadInput(blind_spots[0])
+        for blind_spot in blind_spots:
+            typer.echo(blind_spot, err=True)
+        if form is options.ListFormat.CSV:
+            sys.stdout.buffer.writelines(run_lists.csv_lines(found))
+            return
+        if form is None:
             options.print_lines(
                 _ledger_text.runs_table(found) if found else ["No runs were found."]
             )

@@ -1,6 +1,6 @@
 """The console's routes, signing in, and the way from a page's values to a response."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from statewatch.console import approving, browser, pages, resolving
+from statewatch.console import approving, browser, history, pages, resolving
 from statewatch.console.access import SESSION_COOKIE, Access
 from statewatch.console.overview import count_silent, overview
 from statewatch.console.query import PageQuery
@@ -27,12 +27,14 @@ from statewatch.ledger import reading
 
 Returned = TypeVar("Returned")
 Page = Callable[[reading.SyncConnection, PageQuery], Document]
+Download = Callable[[reading.SyncConnection, PageQuery], Iterable[bytes]]
 # Does what a form asks in an approver's name, and returns the address to go on to.
 FormAction = Callable[[reading.SyncConnection, PageQuery, browser.Form, str], str]
 
 PAGES: dict[str, tuple[str, Page]] = {
     "/runs": ("runs.html", pages.runs),
     "/runs/{id:path}": ("run.html", pages.run),
+    "/history": ("history.html", history.page),
     "/reviews": ("reviews.html", pages.reviewed),
     "/blocked": ("blocked.html", pages.blocked),
     "/decisions/{id}": ("decision.html", pages.decision),
@@ -40,6 +42,13 @@ PAGES: dict[str, tuple[str, Page]] = {
     "/approvals/{id}": ("approval.html", approving.approval),
     "/reliability": ("reliability.html", pages.reliability),
     "/chain": ("chain.html", pages.chain),
+}
+# By the page and its parameter `download`, which is also the file's ending.
+DOWNLOADS: dict[tuple[str, str | None], Download] = {
+    ("/runs", "csv"): history.runs_as_csv,
+    ("/runs", "json"): history.runs_as_json,
+    ("/history", "csv"): history.as_csv,
+    ("/history", "json"): history.as_json,
 }
 # By the page that has the form, which is sent to that page's own address.
 ACTIONS: dict[str, FormAction] = {
@@ -100,9 +109,18 @@ class _Console:
         if not self._access.identify(request):
             return _redirect("/sign-in?" + urlencode({"next": query.link()}))
         try:
+            if download := DOWNLOADS.get((query.path, query.get("download"))):
+                return await self._file(query, download)
             return await self._filled(request, template, values)
         except StatewatchError as error:  # its heading and its filters stay
             return self._render(request, template, error.status, problem=error, loaded=False)
+
+    async def _file(self, query: PageQuery, download: Download) -> Response:
+        content = await self._with_ledger(lambda ledger: b"".join(download(ledger, query)))
+        form = query.get("download")
+        disposition = {"Content-Disposition": f'attachment; filename="{query.path[1:]}.{form}"'}
+        media_type = "text/csv" if form == "csv" else "application/json"
+        return Response(content, headers=browser.HEADERS | disposition, media_type=media_type)
 
     async def act(self, path: str, request: Request) -> Response:
         query, person = PageQuery(request), self._access.identify(request)

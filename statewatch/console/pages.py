@@ -1,5 +1,6 @@
 """What each page shows, read from the ledger."""
 
+import time
 from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
@@ -11,7 +12,7 @@ from statewatch.console.rules import RuleTexts
 from statewatch.core.documents import Document
 from statewatch.core.errors import NotFound
 from statewatch.core.model import Call, Decision, Run, Verdict
-from statewatch.ledger import approvals, damage, reading, reviews, verifying
+from statewatch.ledger import approvals, damage, index, reading, reviews, run_lists, verifying
 from statewatch.ledger.reading import DecisionSummary, RunSummary, SyncConnection
 from statewatch.reliability.recorded import read_ledger
 from statewatch.reliability.summary import GROUPINGS, summarize
@@ -19,6 +20,7 @@ from statewatch.reliability.summary import GROUPINGS, summarize
 ROWS = 50  # of a list
 ATTEMPTS = 5000
 VERIFIED = 1000
+_INDEXING_SECONDS = 5
 VERDICTS = get_args(Verdict)
 REVIEW_VERDICTS = ("suspect", "error", "ok")  # the first is what the list opens with
 REFUSALS = ("blocked", "would_block", "held", "error", "rolled_back")
@@ -40,8 +42,14 @@ class BlockedRow(NamedTuple):
     rollback: RunSummary | None = None
 
 
-def runs(connection: SyncConnection, query: PageQuery) -> Document:
-    which = query.filter(
+def briefly() -> index.GoOn:
+    """For indexing what is new: a page does not wait for all of it."""
+    deadline = time.monotonic() + _INDEXING_SECONDS
+    return lambda *_: time.monotonic() < deadline
+
+
+def runs_filter(query: PageQuery) -> reading.Filter:
+    return query.filter(
         silent=query.flag("silent"),
         passed=query.flag("passed"),
         unresolved=query.flag("unresolved"),
@@ -50,7 +58,13 @@ def runs(connection: SyncConnection, query: PageQuery) -> Document:
         broken=query.flag("broken"),
         task=query.get("task"),
         metadata=list(filter(None, [query.get("metadata")])),
+        params=list(filter(None, [query.get("param")])),
     )
+
+
+def runs(connection: SyncConnection, query: PageQuery) -> Document:
+    which = runs_filter(query)
+    blind_spots = run_lists.blind_spots(connection, which, briefly())
     # Each of the two lists is left out while the reader pages through the other.
     before = query.before()
     only_ended = (
@@ -62,6 +76,7 @@ def runs(connection: SyncConnection, query: PageQuery) -> Document:
     ended = [] if only_open else reading.list_runs(connection, which, ROWS + 1, before)
     last = ended[ROWS - 1] if len(ended) > ROWS else None
     return {
+        "blind_spots": blind_spots,
         "still_open": still_open,
         "runs": ended[:ROWS],
         "older": last and last.ended_at and query.link_before(last.ended_at, last.seq),

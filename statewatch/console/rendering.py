@@ -1,6 +1,7 @@
 """The templates, and how values are spelt in them."""
 
 import re
+import shlex
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
@@ -18,6 +19,7 @@ from statewatch.reliability.page import environment
 from statewatch.reliability.summary import GROUPINGS
 
 _LONGEST_VALUE = 20_000  # characters
+_LONGEST_LINKED_KEY = 300
 _LONGEST_LIST = 1000  # items
 _SEE_ALL = "see `statewatch runs show --json`"
 
@@ -41,6 +43,7 @@ class Cell(NamedTuple):
 
 class Diff(NamedTuple):
     key: str
+    sought: str  # the key as the history page takes it; empty if there is none, or it is too long
     changed: list[Cell]
     unchanged: list[Cell]
 
@@ -73,8 +76,11 @@ def diff(change: Change) -> Diff:
     table, changed = change.table, set(change.changed_columns())
     nothing = (None,) * len(table.columns)
     cells = list(map(Cell, table.positions, change.before or nothing, change.after or nothing))
+    key = {name: change.row[table.positions[name]] for name in table.key}
+    sought = shlex.join(f"{name}={text}" for name, text in key.items())
     return Diff(
-        ", ".join(f"{name} = {change.row[table.positions[name]]}" for name in table.key),
+        ", ".join(f"{name} = {text}" for name, text in key.items()),
+        sought if len(sought) <= _LONGEST_LINKED_KEY else "",
         [cell for cell in cells if cell.column in changed],
         [cell for cell in cells if cell.column not in changed],
     )

@@ -289,7 +289,7 @@ class Run:
     traceparent: str | None = None
     started_at: datetime = field(default_factory=now)
     # How long writes still count after `finish`: the most that its request or a policy asks for.
-    settle_seconds: float = 0
+    settle_seconds: float = 0.0
 
     metadata: dict[str, str] = field(default_factory=dict)
     intent_lists: list[IntentList] = field(default_factory=list)  # each replaces the one before

@@ -1,16 +1,12 @@
 """The ledger as JSON Lines, which can be verified offline, or as CSV."""
 
-import codecs
-import csv
-import io
-import re
-from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from statewatch.core import jsontext
 from statewatch.core.documents import Document, change_document
 from statewatch.core.redaction import Redaction
+from statewatch.ledger import spreadsheet
 from statewatch.ledger.format import ROWS
 from statewatch.ledger.reading import EVERYTHING, Filter, SyncConnection, snapshot, stream
 from statewatch.ledger.rows import decode_changes
@@ -30,10 +26,6 @@ _CSV_COLUMNS = (
     *("arguments", "statements", "findings", "changes", "policy_digest", "ending", "verdict"),
     *("silent", "approval", "state", "by", "reason", "details", "hash"),
 )
-_LONGEST_CELL = 32_000  # Excel holds 32,767 UTF-16 units
-# Where a cell starts, also for a program that splits at semicolons, and a formula follows.
-_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 class Exported(NamedTuple):
@@ -59,13 +51,18 @@ def export(
     with snapshot(connection):
         count = f"select count(*) from statewatch.entries where {condition}"
         total: int = connection.execute(count, params).fetchall()[0][0]
-        if as_csv:
-            output.write(codecs.BOM_UTF8 + _csv_line(_CSV_COLUMNS))  # the mark is for Excel
         filtered = which != EVERYTHING
         with closing(stream(connection, _ENTRIES.format(condition), params)) as rows:
-            for line, (seq, previous, digest, body) in enumerate(rows, 1):
-                entry = Exported(seq, line, total, filtered, previous, digest, body)
-                output.write(_csv_line(_cells(entry)) if as_csv else json_line(entry) + b"\n")
+            entries = (
+                Exported(seq, line, total, filtered, previous, digest, body)
+                for line, (seq, previous, digest, body) in enumerate(rows, 1)
+            )
+            if as_csv:
+                lines = spreadsheet.lines(_CSV_COLUMNS, map(_cells, entries))
+            else:
+                lines = (json_line(entry) + b"\n" for entry in entries)
+            for line, text in enumerate(lines, 1):
+                output.write(text)
                 if progress and line % PROGRESS_STEP == 0:
                     progress(line, total)
     return total
@@ -96,13 +93,12 @@ def _changes(body: bytes) -> list[Document] | None:
         return None  # an altered entry is exported too, for `verify` to name
 
 
-def _cells(entry: Exported) -> Iterator[str]:
+def _cells(entry: Exported) -> Document:
     try:
         fields = _fields(entry.body)
     except (ValueError, LookupError, TypeError, AttributeError):
         fields = {"details": entry.body.decode(errors="replace")}
-    fields |= {"seq": entry.seq, "hash": entry.hash.hex()}
-    return (_cell(fields.get(name)) for name in _CSV_COLUMNS)
+    return fields | {"seq": entry.seq, "hash": entry.hash.hex()}
 
 
 def _fields(body: bytes) -> Document:
@@ -128,23 +124,3 @@ def _fields(body: bytes) -> Document:
         "reason": approval.get("reason") or resolution.get("reason"),
         "details": None if decision or approval else data,
     }
-
-
-def _cell(value: Any) -> str:
-    if value is None or value == "":
-        return ""
-    text = value if isinstance(value, str) else jsontext.dumps(value).decode()
-    text = text[: _LONGEST_CELL + 1]
-    if not text.isprintable():
-        text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-    if ";" in text or _FORMULA.match(text):
-        text = _FORMULA.sub("'", text)
-    if len(text) * 2 > _LONGEST_CELL and len(units := text.encode("utf-16-le")) > 2 * _LONGEST_CELL:
-        return units[: 2 * _LONGEST_CELL].decode("utf-16-le", errors="ignore") + " (cut short)"
-    return text
-
-
-def _csv_line(cells: Iterable[str]) -> bytes:
-    line = io.StringIO()
-    csv.writer(line).writerow(cells)
-    return line.getvalue().encode()

@@ -1,12 +1,13 @@
 """Selecting entries and runs, as conditions on `statewatch.entries`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from statewatch.core import jsontext
 from statewatch.core.errors import BadInput
+from statewatch.ledger import index
 from statewatch.ledger.format import ascii_json, label, metadata_term, search_term
 
 # The end of a held run whose changes were undone. No column says so, but the text does; with the
@@ -70,6 +71,7 @@ class Filter:
     rolled_back: bool = False
     rehearse: bool | None = None  # only rehearsals, or none
     metadata: Sequence[str] = ()  # of runs: each `key=value` is in theirs
+    params: Sequence[str] = ()  # of runs: each `name=value` is among theirs, or an intent's
     wanting: str | None = None  # of runs: a workflow that is their own, or an intent's
     review: str | None = None  # the verdict of the run's latest review, or NO_REVIEW
     has_dialogue: bool = False
@@ -100,12 +102,15 @@ class Filter:
         used = {test: value for test, value in tests.items() if value is not None}
         params = [label(value) if isinstance(value, str) else value for value in used.values()]
         conditions = [*used, *(test for test, wanted in flags.items() if wanted)]
-        for pair in self.metadata:
-            key, equals, value = pair.partition("=")
-            if not (key and equals):
-                raise BadInput(f"Write metadata as KEY=VALUE, not as {pair[:100]!r}.")
-            conditions.append(_in_head("metadata"))
-            params += _sought(metadata_term(key, value))
+        for part, name, spellings in self.pairs():
+            condition, sought = index.of_run_with_pair(part, name, spellings)
+            conditions.append(condition)
+            params += sought
+            if part == "metadata":  # it may have been replaced since
+                conditions.append(f"({' or '.join([_in_head(part)] * len(spellings))})")
+                params += [
+                    term for each in spellings for term in _sought(metadata_term(name, each))
+                ]
         if self.wanting is not None:
             conditions.append(f"(workflow = %s or {_in_head('intents')})")
             params += [label(self.wanting), *_sought(search_term(self.wanting))]
@@ -114,6 +119,20 @@ class Filter:
             conditions.append(condition)
             params += names
         return " and ".join(conditions) or "true", params
+
+    def pairs(self) -> Iterator[tuple[str, str, list[str]]]:
+        """Each part and name that is sought, with the ways in which its value may be stored."""
+        for part, given in (("params", self.params), ("metadata", self.metadata)):
+            for name, value in (split_pair(part, pair) for pair in given):
+                hashed = index.hasher()
+                yield part, name, [value, hashed(value)] if hashed else [value]
+
+
+def split_pair(what: str, pair: str, left: str = "KEY") -> tuple[str, str]:
+    name, equals, value = pair.partition("=")
+    if not (name and equals):
+        raise BadInput(f"Write {what} as {left}=VALUE, not as {pair[:100]!r}.")
+    return name, value
 
 
 def _in_head(name: str) -> str:

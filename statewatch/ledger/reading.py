@@ -108,9 +108,12 @@ def connect(url: str, *, seal: bool = True) -> Iterator[SyncConnection]:
 
 def explain(error: BaseException | None) -> StatewatchError | None:
     """The fix for an error that comes of a wrong ledger URL."""
-    if isinstance(error, errors.UndefinedTable | errors.InvalidSchemaName):
+    if isinstance(
+        error, errors.UndefinedTable | errors.InvalidSchemaName | errors.UndefinedFunction
+    ):
         return BadInput(
-            "The database that --ledger names has no ledger. Run `statewatch init` on it first."
+            "The database that --ledger names has no ledger, or an older one. Run "
+            "`statewatch init` on it first."
         )
     if isinstance(error, errors.InsufficientPrivilege):
         return BadInput(

@@ -53,6 +53,7 @@ class Sealer:
         note_checkpoint: Callable[[Document], None],
     ) -> None:
         self.pending_approvals = 0
+        self.sealed = 0  # the chain's last entry, at the latest look
         self.failing = False
         self._link, self._agent, self._key, self._note = link, label(agent), key, note_checkpoint
         self._witnessed = Checkpoint(0, GENESIS)
@@ -80,14 +81,14 @@ class Sealer:
         while more:
             now, connection = asyncio.get_running_loop().time(), self._link.connects
             sweep = now >= self._sweep_at or connection != self._swept_connection
-            [(more, seq, prune_waits, self.pending_approvals)] = await self._link.rows(
+            [(more, self.sealed, prune_waits, self.pending_approvals)] = await self._link.rows(
                 _TICK, [sweep, self._agent]
             )
             if prune_waits:
                 await self._link.rows("select statewatch.seal_prunes()")
             if sweep:
                 self._sweep_at, self._swept_connection = now + _SWEEP_SECONDS, connection
-            if seq != self._witnessed.seq and now >= self._checkpoint_at:
+            if self.sealed != self._witnessed.seq and now >= self._checkpoint_at:
                 await self.checkpoint()
 
     async def checkpoint(self, *, closing: bool = False) -> None:

@@ -21,6 +21,7 @@ from statewatch.ledger.announcing import Announcer
 from statewatch.ledger.checkpoints import load_private_key
 from statewatch.ledger.encoding import Encoder
 from statewatch.ledger.format import label
+from statewatch.ledger.indexer import Indexer
 from statewatch.ledger.lease import Lease
 from statewatch.ledger.link import LedgerLink
 from statewatch.ledger.loading import Loader
@@ -84,6 +85,8 @@ class LedgerStore:
             load_private_key(settings.signing_key) if settings.signing_key else None,
             lambda data: self._outbox.add(lambda: self._encoder.event("checkpoint", data)),
         )
+        database = settings.database.get_secret_value() if settings.database else None
+        self._indexer = Indexer(self._reader, database, lambda: self._sealer.sealed)
         self.reviews = ReviewQueue(self._reader, self._lease, agent)
         self._webhook = Webhook(hook.get_secret_value(), "approvals.webhook") if hook else None
         self._announcer = Announcer(settings.alarms, self._reader, agent)
@@ -134,6 +137,7 @@ class LedgerStore:
             raise explain(error.__cause__) or error from None
         loops = (self._lease.keep_renewing, self._outbox.keep_writing, self._sealer.keep_sealing)
         self._tasks = [asyncio.create_task(loop()) for loop in loops]
+        self._tasks.append(asyncio.create_task(self._indexer.keep_indexing()))
         if self._announcer.is_on:
             self._tasks.append(asyncio.create_task(self._announcer.keep_announcing()))
         for task in self._tasks:

@@ -108,7 +108,7 @@ def test_run_filters(reader, filters, expected):
 
 
 def test_paging_keeps_the_filter_and_loses_no_run(reader):
-    [older] = reader.links("/runs?workflow=bulk", "/runs?")
+    [older] = reader.links("/runs?workflow=bulk", "/runs?workflow=bulk&before=")
     seen = runs_at(reader, "/runs?workflow=bulk") + runs_at(reader, older)
     assert seen == [f"old-{number}" for number in reversed(range(60))]
 

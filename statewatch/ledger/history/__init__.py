@@ -1,0 +1,1 @@
+"""What agents did, or tried to do, to some records."""
