@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from urllib.parse import quote
@@ -140,6 +141,8 @@ class Sidecar:
         # Keeps the collector from walking the modules, and a large commit's rows, again and again.
         gc.freeze()
         gc.set_threshold(20_000, 20, 5)
+        # While a thread works on a large commit, the loop waits this long after each system call.
+        sys.setswitchinterval(0.001)
         log.info("ready", **{name: str(address) for name, address in bound.items()})
         return relay
 

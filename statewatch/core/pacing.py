@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TypeVar
 
 _MANY_ROWS = 5000
-# A single turn of the loop would pass on another client's query, but not its answer.
-_PAUSE_SECONDS = 0.002
+# One turn of the loop would pass on another client's query, but not its answer. The longer pause
+# is enough for a whole small commit, which then waits for one pass and not for several.
+_SLICE_PAUSE_SECONDS, _PASS_PAUSE_SECONDS = 0.002, 0.01
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ T = TypeVar("T")
 async def pause(rows: int) -> None:
     """Between two passes over this many rows."""
     if rows >= _MANY_ROWS:
-        await asyncio.sleep(_PAUSE_SECONDS)
+        await asyncio.sleep(_PASS_PAUSE_SECONDS)
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
@@ -25,7 +26,7 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
     for number, item in enumerate(items, 1):
         yield item
         if number % _MANY_ROWS == 0:
-            await asyncio.sleep(_PAUSE_SECONDS)
+            await asyncio.sleep(_SLICE_PAUSE_SECONDS)
 
 
 async def aside(rows: int, work: Callable[[], T]) -> T:

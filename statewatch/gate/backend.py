@@ -20,7 +20,9 @@ from statewatch.gate.wire import length_at
 _LAST_REPLIES = frozenset(b"123nTCIs")
 # What the gate looks into even when it is the client's.
 _NOTABLE = frozenset(b"EGSZ")
-_ACKNOWLEDGEMENTS = frozenset(b"123")
+# What a step of the gate's gets when all is well.
+_RESULTS = frozenset(b"123DC")
+_READY_BYTES = 6
 _ROW_OVERHEAD = 40  # bytes that Python spends on keeping a row
 _STREAMED = frozenset(b"Dd")
 
@@ -231,6 +233,31 @@ class Backend(asyncio.Protocol):
             self.owner.may_proceed(self, ready=False)
 
     def data_received(self, data: bytes) -> None:
+        if ready := self._is_plain_answer(data):
+            self._become_ready(data[-1])
+            self.client_failed = False
+            self._relay(data)
+        else:
+            ready = self._sort_replies(data)
+        if self._drained and not self.pending:
+            self._wake_drainer()
+        if (ready or self.copying) and self.owner:
+            self.owner.may_proceed(self, ready=ready)
+
+    def _is_plain_answer(self, data: bytes) -> bool:
+        """Whether it just ends the answer to a client's Query or Sync, as most packets do."""
+        last = len(data) - _READY_BYTES
+        if self._missing or len(self.pending) != 1 or last < 0 or data[last] != wire.READY:
+            return False
+        if self.pending[0] is not SYNC and self.pending[0] is not QUERY:
+            return False
+        position = 0
+        while position < last and data[position] not in _NOTABLE:
+            position += 1 + length_at(data, position + 1)[0]
+        return position == last
+
+    def _sort_replies(self, data: bytes) -> bool:
+        """Give each to whom it belongs. Says whether the client has had its ReadyForQuery."""
         start = position = 0  # data[start:position] is the client's, and not yet passed on
         if self._unwanted:
             data, self._unwanted = data[self._unwanted :], max(self._unwanted - len(data), 0)
@@ -238,7 +265,7 @@ class Backend(asyncio.Protocol):
             self._partial.append(data)
             self._missing -= len(data)
             if self._missing > 0:
-                return
+                return False
             data, self._partial = b"".join(self._partial), []
         elif self._missing > 0:
             position = self._missing
@@ -260,15 +287,16 @@ class Backend(asyncio.Protocol):
                     self._partial, self._missing = [data[position:]], end - size
                 size = position
                 break
-            if head.plain and kind not in _NOTABLE:
+            if type(head) is _Flight and kind in _RESULTS and start == position:
+                if kind == wire.DATA_ROW:
+                    head.add_row(data[position:end])
+                elif kind == wire.COMPLETE:
+                    head.results.append([])
+                start = end
+            elif head.plain and kind not in _NOTABLE:
                 if kind in _LAST_REPLIES and not head.until_ready:
                     pending.popleft()
                     head = pending[0] if pending else _NOTHING
-            elif kind in _ACKNOWLEDGEMENTS and type(head) is _Flight and start == position:
-                start = end
-            elif kind == wire.DATA_ROW and type(head) is _Flight and start == position:
-                head.add_row(data[position:end])
-                start = end
             elif head.plain and kind == wire.READY:
                 self._become_ready(data[end - 1])
                 self.client_failed, ready, head = False, True, _NOTHING
@@ -282,10 +310,7 @@ class Backend(asyncio.Protocol):
             self._missing = position - size
         if start < size:
             self._relay(data[start:size])
-        if self._drained and not pending:
-            self._wake_drainer()
-        if (ready or self.copying) and self.owner:
-            self.owner.may_proceed(self, ready=ready)
+        return ready
 
     def _relay(self, data: bytes) -> None:
         if self.owner:

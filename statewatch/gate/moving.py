@@ -50,7 +50,8 @@ class Mover:
         tx, progress = self._tx, self._tx.progress
         if statement.trace_id or statement.run:
             self._note_tags(statement)
-        if not (self._held_runs or tx.hold or progress.suspected):
+        may_visit = self._held_runs or tx.hold
+        if not (may_visit or (progress.suspected and self._run_has_changed())):
             return False
         if progress.failed or statement.traits.kind in ENDS:
             return False
