@@ -1,8 +1,5 @@
 """One function for each part of the table. Each yields its lines as (work, figure)."""
 
-import http.client
-import json
-import random
 import re
 import statistics
 import subprocess
@@ -17,13 +14,14 @@ from typing import Any
 
 import psycopg
 
+from benchmarks.speed.clients import MANY_ROWS, ONE_ROW, Http, connect, write_one_row
 from benchmarks.speed.rig import SCALE, Rig, wait_for_port
 from statewatch.demo.stack import DemoSidecar
 
 Lines = Iterator[tuple[str, str]]
+Write = Callable[[psycopg.Connection[Any]], None]
 CLIENTS = (1, 8)
-_ONE_ROW = "update pgbench_accounts set abalance = abalance + 1 where aid = %s"
-_accounts = random.Random(1)
+_COMMITS = 100  # in each round, where CPU time is measured
 
 
 @dataclass(frozen=True)
@@ -54,11 +52,15 @@ def _timed(work: Callable[[], object]) -> float:
 
 
 def _throughputs(rig: Rig, effort: Effort, work: str, script: str, urls: dict[str, str]) -> Lines:
+    """As shares of the first."""
     for clients in CLIENTS:
         run = partial(rig.pgbench, script=script, clients=clients, seconds=effort.seconds)
         results = interleaved(effort.rounds, {name: partial(run, urls[name]) for name in urls})
         (base_name, base), *others = results.items()
         ratios = ", ".join(f"{name} {_ratio(own, base):.2f}" for name, own in others)
+        if script == "select-only":
+            share = _ratio(results["statewatch"], results["PgBouncer"])
+            ratios += f", so {share:.2f} of PgBouncer's"
         yield (
             f"{work}, clients: {clients}",
             f"{ratios} ({base_name} {statistics.median(base):,.0f}/s)",
@@ -89,34 +91,6 @@ def scaling(rig: Rig, effort: Effort) -> Lines:
     return _throughputs(rig, effort, "tpcb-like through the gate", "tpcb-like", urls)
 
 
-class _Http:
-    def __init__(self, url: str) -> None:
-        self._connection = http.client.HTTPConnection(url.removeprefix("http://"))
-
-    def post(self, path: str, **body: Any) -> Any:
-        headers = {
-            "Content-Type": "application/json",
-            "Accept": "application/json, text/event-stream",
-        }
-        self._connection.request("POST", path, json.dumps(body).encode(), headers)
-        response = self._connection.getresponse()
-        answer = json.loads(response.read())
-        if response.status >= 400 or answer.get("result", {}).get("isError"):
-            raise RuntimeError(f"{path} answered {answer}")
-        return answer
-
-    def open_run(self) -> str:
-        return str(self.post("/v1/runs", workflow="bench")["id"])
-
-
-def _connect(url: str, run: str | None = None) -> psycopg.Connection[Any]:
-    return psycopg.connect(url, autocommit=True, options=f"-c statewatch.run={run}" if run else "")
-
-
-def _write_one_row(connection: psycopg.Connection[Any]) -> None:
-    connection.execute(_ONE_ROW, [_accounts.randint(1, SCALE * 100_000)])
-
-
 def _added(effort: Effort, direct: Callable[[], object], gated: Callable[[], object]) -> str:
     def sample(work: Callable[[], object]) -> list[float]:
         return [_timed(work) * 1000 for _ in range(effort.samples)]
@@ -133,9 +107,9 @@ def _added(effort: Effort, direct: Callable[[], object], gated: Callable[[], obj
 
 
 def one_row(rig: Rig, effort: Effort) -> Lines:
-    run = _Http(rig.sidecar.url).open_run()
-    with _connect(rig.plain.owner_url) as direct, _connect(rig.sidecar.gate_url, run) as gated:
-        writes = (partial(_write_one_row, connection) for connection in (direct, gated))
+    run = Http(rig.sidecar.url).open_run()
+    with connect(rig.plain.owner_url) as direct, connect(rig.sidecar.gate_url, run) as gated:
+        writes = (partial(write_one_row, connection) for connection in (direct, gated))
         yield "one-row write, 1 client", _added(effort, *writes)
 
 
@@ -143,32 +117,53 @@ def _cpu_seconds(pids: Sequence[int]) -> float:
     return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
 
 
+def _cpu_ms_a_commit(sidecar: DemoSidecar, write: Write, **run_keys: Any) -> float:
+    """Of the sidecar and of its backend, which a busy machine disturbs least."""
+    api = Http(sidecar.url)
+    run = api.open_run(**run_keys)
+    with connect(sidecar.gate_url, run) as connection:
+        [(backend,)] = connection.execute("select pg_backend_pid()")
+        for _ in range(20):  # until PostgreSQL has settled on its plans
+            write(connection)
+        started = _cpu_seconds([sidecar.process.pid, backend])
+        for _ in range(_COMMITS):
+            write(connection)
+        seconds = _cpu_seconds([sidecar.process.pid, backend]) - started
+    api.finish_run(run)
+    return seconds * 1000 / _COMMITS
+
+
+def _growth(effort: Effort, few: Callable[[], float], many: Callable[[], float]) -> str:
+    base, own = interleaved(effort.rounds, {"few": few, "many": many}).values()
+    times = f"{statistics.median(own):.1f} ms of CPU against {statistics.median(base):.1f} ms"
+    return f"{_ratio(own, base):.2f} times ({times})"
+
+
 def rules(rig: Rig, effort: Effort) -> Lines:
-    """CPU time of the sidecar and of its backend, which a busy machine disturbs least."""
+    sides = (
+        partial(_cpu_ms_a_commit, rig.with_rules_on_accounts(n), write_one_row) for n in (50, 500)
+    )
+    yield "a commit under 500 rules, against 50", _growth(effort, *sides)
 
-    def commits(sidecar: DemoSidecar) -> float:
-        with _connect(sidecar.gate_url, _Http(sidecar.url).open_run()) as connection:
-            [(backend,)] = connection.execute("select pg_backend_pid()")
-            for _ in range(20):  # until PostgreSQL has settled on its plans
-                _write_one_row(connection)
-            started = _cpu_seconds([sidecar.process.pid, backend])
-            for _ in range(effort.samples):
-                _write_one_row(connection)
-            return (_cpu_seconds([sidecar.process.pid, backend]) - started) * 1000 / effort.samples
 
-    sides = {str(n): partial(commits, rig.with_rules_on_accounts(n)) for n in (50, 500)}
-    few, many = interleaved(effort.rounds, sides).values()
-    times = f"{statistics.median(many):.1f} ms of CPU against {statistics.median(few):.1f} ms"
-    yield "a commit under 500 rules on its table", f"{_ratio(many, few):.1f} times 50 ({times})"
+def held(rig: Rig, effort: Effort) -> Lines:
+    def write(connection: psycopg.Connection[Any]) -> None:
+        connection.execute("update pgbench_tellers set tbalance = tbalance + 1 where tid = 1")
+
+    sides = (
+        partial(_cpu_ms_a_commit, sidecar, write, rehearse=True)
+        for sidecar in (rig.sidecar, rig.many_tables)
+    )
+    yield "a held commit, 2,000 tables against 4", _growth(effort, *sides)
 
 
 def mcp_call(rig: Rig, effort: Effort) -> Lines:
     rig.stack.spawn("idle", str(Path(__file__).with_name("idle_server.py")), str(rig.tool_port))
     wait_for_port(rig.tool_port)
-    relayed = _Http(rig.sidecar.url)
+    relayed = Http(rig.sidecar.url)
     params = {"name": "nothing", "arguments": {}, "_meta": {"statewatch/run": relayed.open_run()}}
     call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
-    direct = partial(_Http(f"127.0.0.1:{rig.tool_port}").post, "/mcp", **call)
+    direct = partial(Http(f"127.0.0.1:{rig.tool_port}").post, "/mcp", **call)
     yield (
         "MCP call that does nothing",
         _added(effort, direct, partial(relayed.post, "/mcp/idle", **call)),
@@ -176,14 +171,12 @@ def mcp_call(rig: Rig, effort: Effort) -> Lines:
 
 
 def bulk(rig: Rig, effort: Effort) -> Lines:
-    update = "update pgbench_accounts set abalance = abalance + 1 where aid between %s and %s"
-
     def write(url: str, rows: int, ranges: Iterator[int], *, in_run: bool) -> float:
-        run, start = _Http(rig.sidecar.url).open_run() if in_run else None, next(ranges) * rows
-        with _connect(url, run) as connection:
-            seconds = _timed(lambda: connection.execute(update, [start + 1, start + rows]))
+        run, start = Http(rig.sidecar.url).open_run() if in_run else None, next(ranges) * rows
+        with connect(url, run) as connection:
+            seconds = _timed(lambda: connection.execute(MANY_ROWS, [start + 1, start + rows]))
         if run:
-            _Http(rig.sidecar.url).post(f"/v1/runs/{run}/finish", ending="completed")
+            Http(rig.sidecar.url).finish_run(run)
         return seconds
 
     for rows in (10_000, 100_000):
@@ -199,17 +192,43 @@ def bulk(rig: Rig, effort: Effort) -> Lines:
         yield f"update of {rows:,} rows", f"{_ratio(own, base):.1f} times direct ({times})"
 
 
+def waits(rig: Rig, effort: Effort) -> Lines:
+    """Another client reads and writes in turn, all through a large commit."""
+    statements = {"read": "select %s", "write": ONE_ROW}
+    longest: dict[str, list[float]] = {name: [] for name in statements}
+    for _ in range(effort.rounds):
+        run = Http(rig.sidecar.url).open_run()
+        times: dict[str, list[float]] = {name: [] for name in statements}
+        with (
+            connect(rig.sidecar.gate_url, run) as connection,
+            connect(rig.sidecar.gate_url) as other,
+            ThreadPoolExecutor(1) as pool,
+        ):
+            commit = pool.submit(connection.execute, MANY_ROWS, [2, 100_001])
+            while not commit.done():
+                for name, sql in statements.items():
+                    times[name].append(_timed(partial(other.execute, sql.encode(), [1])))
+                    time.sleep(0.002)
+            commit.result()
+        Http(rig.sidecar.url).finish_run(run)
+        for name in statements:
+            longest[name].append(max(times[name]))
+    for name, seconds in longest.items():
+        figure = f"{statistics.median(seconds):.2f} s (worst round {max(seconds):.2f} s)"
+        yield f"longest {name} beside 100,000 rows", figure
+
+
 def long_run(rig: Rig, effort: Effort) -> Lines:
-    api = _Http(rig.sidecar.url)
+    api = Http(rig.sidecar.url)
 
     def call(run: str) -> None:
         started = api.post(f"/v1/runs/{run}/calls", tool="write", arguments={})
-        _write_one_row(connection)
+        write_one_row(connection)
         api.post(f"/v1/runs/{run}/calls/{started['id']}/finish", is_error=False)
 
     early: list[float] = []
     late: list[float] = []
-    with _connect(rig.sidecar.gate_url) as connection:
+    with connect(rig.sidecar.gate_url) as connection:
         for _ in range(effort.rounds):
             short, long = api.open_run(), api.open_run()
             for _ in range(190):
@@ -229,14 +248,14 @@ def memory(rig: Rig, effort: Effort) -> Lines:
     sidecar, workers = rig.serve(rig.gated), 4
 
     def work(runs: int) -> None:
-        api = _Http(sidecar.url)
-        with _connect(sidecar.gate_url) as connection:
+        api = Http(sidecar.url)
+        with connect(sidecar.gate_url) as connection:
             for _ in range(runs):
                 run = api.open_run()
                 call = api.post(f"/v1/runs/{run}/calls", tool="write", arguments={})
-                _write_one_row(connection)
+                write_one_row(connection)
                 api.post(f"/v1/runs/{run}/calls/{call['id']}/finish", is_error=False)
-                api.post(f"/v1/runs/{run}/finish", ending="completed")
+                api.finish_run(run)
 
     yield "memory, idle", f"{_megabytes(sidecar):.0f} MB"
     done = 0
@@ -266,8 +285,10 @@ ALL = [
     tpcb,
     one_row,
     rules,
+    held,
     mcp_call,
     bulk,
+    waits,
     other_roles,
     scaling,
     long_run,

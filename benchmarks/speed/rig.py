@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -43,11 +43,11 @@ require:
 """
 _OTHER_RULE = "  - {{name: other-{0}, table: other_{0}, check: new.n >= 0}}\n"
 _ACCOUNT_RULE = "  - {{table: pgbench_accounts, check: new.abalance - old.abalance < 5000 + {0}}}\n"
-_OTHER_TABLES = """
-do $$ begin for n in 1..{} loop
-    execute format('create table other_%s (id int primary key, n int, note text)', n);
-end loop; end $$
-"""
+# With a deferred foreign key, as Django makes them.
+_OTHER_TABLE = (
+    "create table other_{0} (id int primary key, n int, note text, "
+    "parent int references other_{0} initially deferred)"
+)
 _AUDIT = """
 create table audit (
     id bigserial primary key, at timestamptz default now(), who text default session_user,
@@ -63,12 +63,7 @@ end $$;
     "for each row execute function audit();"
     for table in ("accounts", "tellers", "branches", "history")
 )
-_SETTINGS = {
-    "fsync": "on",
-    "shared_buffers": "1GB",
-    "max_wal_size": "8GB",
-    "max_locks_per_transaction": "256",  # for `init` on 2,000 tables
-}
+_SETTINGS = {"fsync": "on", "shared_buffers": "1GB", "max_wal_size": "8GB"}
 
 
 class Rig:
@@ -84,11 +79,11 @@ class Rig:
 
     @cached_property
     def audited(self) -> DemoDatabase:
-        return self._database("audited", _AUDIT, gated=False)
+        return self._database("audited", [_AUDIT], gated=False)
 
     @cached_property
     def gated(self) -> DemoDatabase:
-        return self._database("gated", _OTHER_TABLES.format(100))
+        return self._database("gated")
 
     @cached_property
     def sidecar(self) -> DemoSidecar:
@@ -97,11 +92,11 @@ class Rig:
     @cached_property
     def many_rules(self) -> DemoSidecar:
         rules = "".join(_OTHER_RULE.format(n) for n in range(1, 101))
-        return self.serve(self._database("rules", _OTHER_TABLES.format(100)), POLICY + rules)
+        return self.serve(self._database("rules", _other_tables(100)), POLICY + rules)
 
     @cached_property
     def many_tables(self) -> DemoSidecar:
-        return self.serve(self._database("tables", _OTHER_TABLES.format(2000)))
+        return self.serve(self._database("tables", _other_tables(2000)))
 
     def with_rules_on_accounts(self, count: int) -> DemoSidecar:
         """Each rule has SQL of its own, on the table that a one-row write changes."""
@@ -130,11 +125,15 @@ class Rig:
             raise Unavailable(f"pgbench failed: {done.stderr.strip()}")
         return done.stdout
 
-    def _database(self, name: str, more_sql: str = "", *, gated: bool = True) -> DemoDatabase:
+    def _database(
+        self, name: str, more_sql: Sequence[str] = (), *, gated: bool = True
+    ) -> DemoDatabase:
         database = self.stack.create_database(name, "select")
         self._pgbench("-i", "-q", f"-s{SCALE}", database.owner_url)
         with psycopg.connect(database.superuser_url, autocommit=True) as admin:
-            admin.execute(f"set role owner; {more_sql}; reset role".encode())
+            admin.execute("set synchronous_commit = off")
+            for statement in more_sql:
+                admin.execute(f"set role owner; {statement}; reset role".encode())
             if gated:
                 install(database.owner_url, Installation(f"{name}_agent"))
             admin.execute("analyze")
@@ -161,6 +160,10 @@ class Rig:
         self._cleanup.callback(process.kill)
         wait_for_port(port)
         return port
+
+
+def _other_tables(count: int) -> list[str]:
+    return [_OTHER_TABLE.format(number) for number in range(1, count + 1)]
 
 
 def wait_for_port(port: int) -> None:
