@@ -48,7 +48,7 @@ class Mover:
     def must_move(self, statement: ClientStatement) -> bool:
         """Take note of the statement's tags, and tell whether `move` has to come before it."""
         tx, progress = self._tx, self._tx.progress
-        if statement.trace_id or statement.run:
+        if statement.tag or statement.trace_id or statement.run:
             self._note_tags(statement)
         may_visit = self._held_runs or tx.hold
         if not (may_visit or (progress.suspected and self._run_has_changed())):
@@ -126,7 +126,13 @@ class Mover:
             await self._tx.refuse(sqlstates.FEATURE_NOT_SUPPORTED, obstacle)
 
     def _note_tags(self, statement: ClientStatement) -> None:
-        claim = self._tx.progress.claim
+        claim, tag = self._tx.progress.claim, statement.tag
+        if tag and (tag.has_key or self._attribution.tags_count):
+            if statement.traits.kind not in ENDS:
+                self._tx.progress.follow(tag)
+            if tag.run_id:  # what the statement itself says may be a model's
+                self._services.saw_tagged_run()
+                return
         claim.trace_id = statement.trace_id or claim.trace_id
         is_literal = statement.run and not statement.run.startswith("$")
         if is_literal and self._attribution.tags_count and not claim.run_id:

@@ -8,6 +8,7 @@ from statewatch.gate.obstacles import is_only_session_lock
 from statewatch.gate.statements import ClientStatement, Nature
 from statewatch.gate.states import Event, Machine, Writing, new_writing
 from statewatch.gate.steps import RawStep
+from statewatch.gate.tags import RunTag
 from statewatch.runs.attribution import Claim
 
 _MOST_FINGERPRINTS, _MOST_HISTORY = 100, 1000
@@ -17,6 +18,8 @@ _NO_EFFECTS = SessionEffects()
 @dataclass(slots=True)
 class Progress:
     claim: Claim
+    # Its claim's run is from a statement's tag, so the next statement may name another.
+    follows_tags: bool = False
     writing: Machine[Writing] = field(default_factory=new_writing)
     # It has written, or has locks, cursors or portals, so it stays where and whose it is.
     anchored: bool = False
@@ -63,6 +66,18 @@ class Progress:
     def has_changed_rows(self) -> bool:
         """As far as its statements show, so also in tables that are not captured."""
         return any(not text.lower().startswith("select") for text in self.fingerprints)
+
+    def follow(self, tag: RunTag) -> None:
+        """A pool may hand a connection on without ending its transaction."""
+        claim = self.claim
+        claim.is_tagged = True
+        if claim.run_id and not self.follows_tags:  # its connection or a SET LOCAL has named it
+            return
+        if claim.run_id and self.must_judge and not claim.live:  # nothing else recalls whose it is
+            return
+        if tag.run_id or self.follows_tags:
+            claim.run_id, claim.trace_id = tag.run_id, tag.trace_id
+            self.follows_tags = tag.run_id is not None
 
     def note_write(self, statement: ClientStatement) -> None:
         self.writing.on(Event.MAY_WRITE)

@@ -14,6 +14,7 @@ from statewatch.gate.handshake import Handshake
 from statewatch.gate.login import Doorkeeper, Startup
 from statewatch.gate.services import Services
 from statewatch.gate.session import Session
+from statewatch.gate.tags import KEY_PARAMETER
 from statewatch.gate.upstream import LoginFailed
 from statewatch.gate.waits import Watchdog
 
@@ -92,7 +93,7 @@ class Gate:
         backend, greeting = await self._services.connect(parameters)
         # The real process id, since notifications and pg_backend_pid() show it too.
         key = backend.pid.to_bytes(4) + secrets.token_bytes(32 if startup.minor_version >= 2 else 4)
-        welcome = [wire.message(b"R", bytes(4)), greeting, wire.message(b"K", key)]
+        welcome = [wire.message(b"R", bytes(4)), greeting, KEY_PARAMETER, wire.message(b"K", key)]
         handshake.write(b"".join([*welcome, wire.ready(wire.IDLE)]))
         with suppress(OSError, AttributeError):
             connection = handshake.transport.get_extra_info("socket")

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
+import structlog
+
 from statewatch.core import sqlstates
 from statewatch.core.errors import Unavailable
 from statewatch.database.application import ApplicationDatabase
@@ -28,6 +30,7 @@ class Services:
         self.watchman = Watchman(database.own.url, self.settings.limits.lease_seconds)
         self.failures = CommitFailures()
         self._secret = secret
+        self._may_advise_tags = self.settings.attribution != "tagged"
         self._upstream: Upstream | None = None
 
     async def upstream(self) -> Upstream:
@@ -53,6 +56,14 @@ class Services:
                 raise LoginFailed(str(error), sqlstates.CANNOT_CONNECT_NOW) from None
             raise
         return backend, greeting
+
+    def saw_tagged_run(self) -> None:
+        if self._may_advise_tags:
+            self._may_advise_tags = False
+            structlog.get_logger().warning(
+                "a client names its runs, yet calls take turns",
+                advice="if every tool server does, set `attribution: tagged`",
+            )
 
     def soon(self, errand: Coroutine[Any, Any, None]) -> None:
         """For what no client waits for."""

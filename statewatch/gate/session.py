@@ -20,6 +20,7 @@ from statewatch.gate.statements import (
 )
 from statewatch.gate.states import Batch, Block, Event, Flow
 from statewatch.gate.steps import PREFIX
+from statewatch.gate.tags import cut_tag
 from statewatch.runs.turns import Worker
 
 _UNKNOWN = Prepared(UNKNOWN, b"")
@@ -79,8 +80,11 @@ class Session(Pump):
     def _parse(self, message: bytes) -> Work | None:
         tx, split = self.tx, message.index(0, 5)
         name, definition = message[5:split][:_NAME_BYTES], message[split + 1 :]
-        statements = self._analyse(definition[: definition.index(0)])
+        sql, tag = cut_tag(definition[: definition.index(0)])
+        statements = self._analyse(sql)
         statement = statements[0] if statements else EMPTY
+        if tag:
+            statement = statement._replace(tag=tag)
         # Preparing alone begins no visit to a held run, unless it may name a temporary table there.
         runs_now = self._next_is(wire.BIND) or not self.client.own.steps.trusted
         if runs_now and self.mover.must_move(statement):
@@ -88,8 +92,10 @@ class Session(Pump):
         tx.note_attempt(statement.traits)  # a schema's grants refuse it here already
         if name.startswith(PREFIX):
             self.client.own.steps.trusted = False
-        if statement.is_rewritten and len(statements) == 1:
-            definition = statement.text + definition[definition.index(0) :]
+        is_rewritten = statement.is_rewritten and len(statements) == 1
+        if is_rewritten or tag:
+            text = statement.text if is_rewritten else sql
+            definition = text + definition[definition.index(0) :]
             message = wire.parse(name, definition)
         undo = self._prepared.change(tx.backend, name, Prepared(statement, definition))
         tx.backend.send(message, Request(undo=undo))
@@ -204,10 +210,14 @@ class Session(Pump):
     # The simple protocol.
 
     def _query(self, message: bytes) -> Work | None:
-        tx, sql = self.tx, message[5:-1]
+        tx = self.tx
         if tx.backend.pending:  # an error in the batch before it would make the server skip it
             return self._again_after(tx.backend.drain(), message)
+        sql, tag = cut_tag(message[5:-1])
         statements = self._analyse(sql) or (EMPTY._replace(text=sql),)
+        if tag:
+            statements = tuple(statement._replace(tag=tag) for statement in statements)
+            message = wire.query(sql)
         if not all(self._is_simple(statement, len(statements) == 1) for statement in statements):
             in_pieces = QueryRun(self.client, tx, self.mover, self._prepared)
             return self._answering(in_pieces.run(sql, statements))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from statewatch.gate import lexer
 from statewatch.gate.existing import unless_existing
 from statewatch.gate.steps import cells
+from statewatch.gate.tags import RunTag
 
 _CACHED_BYTES = 4096
 _FINGERPRINT_CHARACTERS = 2000
@@ -68,6 +69,7 @@ class ClientStatement(NamedTuple):
     run: str | None = None
     trace_id: str | None = None  # from a sqlcommenter comment
     is_rewritten: bool = False  # `text` is to be sent instead of what the client wrote
+    tag: RunTag | None = None
 
 
 # What Bind may name without the gate having seen it parsed.

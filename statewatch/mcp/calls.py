@@ -13,7 +13,7 @@ from statewatch.mcp.coverage import Coverage
 from statewatch.mcp.exchange import Exchange, Unanswered
 from statewatch.mcp.late import LateWork, Proof, exchange_stopped, task_stopped, when_over
 from statewatch.mcp.messages import ClientMessage, Reply, member
-from statewatch.mcp.naming import Naming, pass_trace_on, traceparent_of
+from statewatch.mcp.naming import Naming, pass_origin_on, traceparent_of
 from statewatch.mcp.outcomes import Classifier, Failure, leaves_open, wants_input
 from statewatch.mcp.peers import ServerFailed
 from statewatch.mcp.probes import Prober, Sighting
@@ -92,7 +92,7 @@ class ToolCalls:
             await exchange.client.answer(self.tasks.refusal(request, call.refusal))
             return
         try:
-            pass_trace_on(request, call)
+            pass_origin_on(request, run, call)
             exchange.upstream = self._workers.at(seat, call)
             await exchange.upstream.settled()
             if not probes:
@@ -271,7 +271,7 @@ class ToolCalls:
     def _round_key(self, request: ClientMessage, state: object) -> Hashable:
         params = request.params
         sameness = [params["name"], member(params, "arguments"), state]
-        return self._naming.run_id(request), values.frozen(sameness)
+        return self._naming.run_id(request.as_sent), values.frozen(sameness)
 
     def _pause(self, relayed: _Relayed, reply: Reply) -> None:
         call, request = relayed.call, relayed.exchange.request

@@ -61,6 +61,11 @@ class ClientMessage:
     raw: bytes | None = None  # as it arrived; None once `message` has been edited
     headers: Mapping[str, str] = field(default_factory=dict)  # names in lower case
     query: str = ""
+    unedited: "ClientMessage | None" = None  # once the relay has put its own names in it
+
+    @property
+    def as_sent(self) -> "ClientMessage":
+        return self.unedited or self
 
     @property
     def id(self) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import secrets
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from statewatch.core import jsontext, tracing
@@ -28,14 +29,18 @@ def caller_of(request: ClientMessage) -> Caller:
     return Caller(traceparent, carrier.get("tracestate"), str(request.id))
 
 
-def pass_trace_on(request: ClientMessage, call: Call) -> None:
+def pass_origin_on(request: ClientMessage, run: Run, call: Call) -> None:
+    """Tell the tool server the call's run and trace, with which it can tag its SQL."""
+    trace = {}
     if call.traceparent:
-        context = {"traceparent": call.traceparent}
+        trace["traceparent"] = call.traceparent
         if state := call.tracestate or tracing.caller.get().tracestate_in(call.traceparent):
-            context["tracestate"] = state
-        request.message["params"] = {**request.params, "_meta": {**request.meta, **context}}
-        request.headers = {**request.headers, **context}
-        request.raw = None
+            trace["tracestate"] = state
+    request.unedited = replace(request, message=dict(request.message))
+    meta = {**request.meta, **trace, "statewatch/run": run.id}
+    request.message["params"] = {**request.params, "_meta": meta}
+    request.headers = {**request.headers, **trace, "statewatch-run": run.id}
+    request.raw = None
 
 
 def _named(request: ClientMessage, what: str) -> str | None:

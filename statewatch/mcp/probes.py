@@ -224,8 +224,8 @@ def _failed(probe: Probe, when: str, error: Unreadable) -> str:
 
 
 def _read_request(call: ClientMessage, tool: str, arguments: Message) -> ClientMessage:
-    trace_context = ("traceparent", "tracestate")
-    meta = {k: v for k, v in call.meta.items() if k.startswith(RESERVED_META) or k in trace_context}
+    origin = ("traceparent", "tracestate", "statewatch/run")
+    meta = {k: v for k, v in call.meta.items() if k.startswith(RESERVED_META) or k in origin}
     params = {"name": tool, "arguments": arguments, "_meta": meta}
     return call.sibling("tools/call", params, own_id()).routed(tool)
 

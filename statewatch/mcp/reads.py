@@ -5,7 +5,7 @@ from statewatch.core.model import Call
 from statewatch.mcp.exchange import Exchange, Unanswered
 from statewatch.mcp.late import LateWork, Proof, exchange_stopped, when_over
 from statewatch.mcp.messages import INTERNAL_ERROR, ClientMessage, Reply
-from statewatch.mcp.naming import Naming, pass_trace_on, traceparent_of
+from statewatch.mcp.naming import Naming, pass_origin_on, traceparent_of
 from statewatch.mcp.outcomes import leaves_open
 from statewatch.mcp.peers import ServerFailed
 from statewatch.mcp.workers import Workers
@@ -72,7 +72,9 @@ class Reads:
         if call.ended_at:
             self._finish(call)
             return _error(request, "statewatch: its run or its time ended while it waited")
-        pass_trace_on(request, call)
+        live = self._runs.calls.owner(call)
+        if live and (live.run.is_whole_job or call.traceparent):  # or else its bytes pass unchanged
+            pass_origin_on(request, live.run, call)
         try:
             reply = await exchange.reply()
         except Unanswered as cause:

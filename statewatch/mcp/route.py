@@ -177,7 +177,7 @@ class Route:
 
 def _same_caller(one: ClientMessage, other: ClientMessage) -> bool:
     names = ("authorization", "statewatch-run")
-    return all(one.headers.get(name) == other.headers.get(name) for name in names)
+    return all(one.as_sent.headers.get(name) == other.as_sent.headers.get(name) for name in names)
 
 
 def _refusal(request: ClientMessage, error: StatewatchError) -> Reply:

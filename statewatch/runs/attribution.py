@@ -30,6 +30,8 @@ class Claim:
     workflow: str | None = None
     # The trace that its SQL is tagged with.
     trace_id: str | None = None
+    # Its client tags all that it does for a run, so whose turn it is says nothing.
+    is_tagged: bool = False
     # The worker as which its connection has logged in.
     worker: Worker | None = None
     # The call that made it, if that is known for certain.
@@ -61,7 +63,7 @@ class Attribution:
         """As `place`, whatever it was placed in before."""
         if claim.run_id:
             return self._registry.get(claim.run_id)
-        if self.tags_count:
+        if self.tags_count or claim.is_tagged:
             live = self._by_trace.get(claim.trace_id or "")
             return live or self._registry.get(self.run_id_of_trace(claim.trace_id) or "")
         if claim.worker:
@@ -75,7 +77,10 @@ class Attribution:
         """At each statement of a transaction that may write."""
         is_first = claim.live is None
         claim.live = claim.live or visited or self.place_anew(claim)
-        if claim.run_id or self.tags_count:
+        if claim.run_id or self.tags_count or claim.is_tagged:
+            named = self._registry.get(claim.run_id or "")
+            if named and named is not claim.live and named not in claim.rivals:
+                claim.rivals = [*claim.rivals, named]  # it writes in another run's transaction
             return
         worker = claim.worker or self.pools.others
         if is_first:

@@ -1,6 +1,7 @@
 """What every part of a run's life shares."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,11 @@ log = structlog.get_logger()
 def new_id(prefix: str) -> str:
     """Unique among all sidecars, and in time order, which keeps the ledger's indexes compact."""
     return f"{prefix}-{time.time_ns() // 1_000_000:011x}{os.urandom(6).hex()}"
+
+
+def is_made_here(run_id: str) -> bool:
+    """Whether it is of the form that `new_id` gives, and so not a caller's choice."""
+    return re.fullmatch(r"r-[0-9a-f]{23}", run_id) is not None
 
 
 @dataclass

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from statewatch.core.errors import StatewatchError, Unavailable
+from statewatch.core.errors import NotFound, StatewatchError, Unavailable
 from statewatch.core.model import UNATTRIBUTED, Run
 from statewatch.runs import guests
 from statewatch.runs.attribution import Attribution, Claim
-from statewatch.runs.context import Context, new_id
+from statewatch.runs.context import Context, is_made_here, new_id
 from statewatch.runs.live import LiveRun
 from statewatch.runs.opening import holding_policy
 from statewatch.runs.registry import Registry
@@ -69,6 +69,11 @@ class Writes:
                 return None
             is_local = self._registry.knows(run_id)
             elsewhere = None if is_local else await guests.as_guest(self._context, run_id, xid)
+            if claim.is_tagged and is_made_here(run_id) and not (is_local or elsewhere):
+                # The relay also names the run of a lone call, which may be forgotten by now.
+                with suppress(NotFound):
+                    return await self._registry.ended(run_id)
+                return None
             return elsewhere or await self._registry.find_or_open(run_id, claim.workflow)
         except Unavailable:
             # Where nothing is enforced, the ledger's trouble must not become the application's.
