@@ -152,7 +152,8 @@ def fill(url: str, entries: int) -> float:
                 "select statewatch.claim_approvals(%s, %s, %s, %s::json, 3600, %s)",
                 [run.agent, run.id, run.workflow, jsontext.dumps([need]).decode(), attempt],
             )
-        connection.execute("vacuum analyze statewatch.entries, statewatch.inbox")  # if the owner
+        tables = "statewatch.entries, statewatch.inbox, statewatch.alarms"
+        connection.execute(f"vacuum analyze {tables}")  # if the owner
     return sealing
 
 

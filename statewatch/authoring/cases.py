@@ -6,21 +6,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from statewatch.core import yamlfile
 from statewatch.core.errors import BadInput
 from statewatch.core.model import Kind, Ruling, Verdict
+from statewatch.core.records import Op
 from statewatch.core.yamlfile import Mistakes, YamlDocument, as_json, suggestion
 from statewatch.policy import PolicySet, load_policies
 from statewatch.policy.building import policy_from_request
-from statewatch.policy.loading import is_test_file, policy_files
+from statewatch.policy.loading import is_test_file, policy_files, survey
 from statewatch.policy.rules import CLOSED_WORLD
 from statewatch.policy.schema import Entries, Names, Pairs, Text
 
-_LARGEST_SCHEMA = 64 << 20
+_LARGEST_SCHEMA, _LARGEST_POLICY = 64 << 20, 1 << 20
 
 
 class _Shape(BaseModel):
@@ -49,16 +50,45 @@ def _transactions(value: Any) -> Any:
 CaseIntents = list[dict[str, Any]]
 
 
+class CaseChange(_Shape):
+    table: Text
+    op: Op
+    key: dict[str, Any] = {}  # the whole row, in a table that has none
+    values: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "CaseChange":
+        if self.op != "insert" and not self.key:
+            raise ValueError(f"give the `key` of the row to {self.op}")
+        if self.op == "update" and not self.values:
+            raise ValueError("give the `values` to set")
+        return self
+
+
+class CaseCommit(_Shape):
+    changes: Entries[CaseChange]
+    # It is judged and then rolled back if `refused`, and is not the run's if `outside`.
+    fate: Literal["kept", "refused", "outside"] = "kept"
+
+
 class CaseCall(_Shape):
-    tool: Text
+    tool: Text | None = None  # without one, what happens outside any call
     arguments: Any = {}
     sql: Annotated[list[Text], BeforeValidator(_transactions)] = []
+    commits: Entries[CaseCommit] = []  # after its `sql`
+    refused: bool = False  # if a rule objects, whatever its policy's mode
     is_error: bool = False
     result: Any = None
     messages: Entries[dict[str, Any]] = []  # said before it
     approved: bool = False
     intents: CaseIntents | None = None  # stated just before the call
     decision: Ruling | None = None
+
+    @model_validator(mode="after")
+    def _has_its_tool(self) -> "CaseCall":
+        if self.tool is None and self.model_fields_set - {"commits", "messages"}:
+            raise ValueError("`tool` is missing")
+        return self
 
 
 class Start(_Shape):
@@ -72,13 +102,24 @@ class Start(_Shape):
 
 class Case(Start):
     name: Text
+    # When the run began. Its history stands: policies observe, and rows are written as they were.
+    recorded: AwareDatetime | None = None
+    expect: list[dict[str, Any]] | None = None  # this and `ignore` come with the run
+    ignore: Names = []
     calls: Entries[CaseCall] = []
     intents: CaseIntents | None = None  # stated when the run is finished
     messages: Entries[dict[str, Any]] = []  # there from the start
     reply: str | None = None
     findings: Entries[Annotated[Due, BeforeValidator(_by_rule)]] = []
     approvals: Names = []
+    unsure: Names = []  # each `policy/rule` that may or may not object
     verdict: Verdict | None = None
+
+    @property
+    def request(self) -> dict[str, Any] | None:
+        if self.expect is None:
+            return None
+        return {"expect": as_json(self.expect), "ignore": [*map(str, self.ignore)]}
 
     @property
     def intent_lists(self) -> list[CaseIntents]:
@@ -88,6 +129,7 @@ class Case(Start):
 
 class CaseFile(Start):
     policy: Names = []
+    judged_by: Names | None = None  # the names of policies in this file's folder
     schema_file: str | None = Field(None, alias="schema")
     schemas: Names = ["public"]
     probed: Names = []  # tables of the schema that stand for those of a probe
@@ -161,7 +203,9 @@ def _read_suites(path: Path) -> Iterator[Suite]:
         spec = document.validate(CaseFile)
         beside = [file for file in _with_stem(path.parent, _stem(path)) if not is_test_file(file)]
         policy_paths = [path.parent / name for name in spec.policy] or beside
-        if not policy_paths:
+        if spec.judged_by and not spec.policy:
+            policy_paths = _files_with(spec.judged_by, beside, path.parent, document)
+        if not policy_paths and spec.judged_by is None:
             problem = f"there is no {_stem(path)}.yaml beside it; name its policy with `policy:`"
             raise Mistakes([f"{document.where()}: {problem}"])
         schema_path = path.parent / (spec.schema_file or "schema.sql")
@@ -174,10 +218,29 @@ def _read_suites(path: Path) -> Iterator[Suite]:
         yield suite
 
 
-def _rules_of_intents(case: Case) -> set[str]:
-    """The names of the rules that its intents bring without any policy file."""
+def _files_with(
+    names: Sequence[str], beside: list[Path], folder: Path, document: YamlDocument
+) -> list[Path]:
+    """Those `beside` the cases, and the folder's others that have a policy still wanted."""
+    files = list(beside)
+    wanted = set(names) - {policy.name for policy in load_policies(beside).policies}
+    for file in policy_files([folder]) if wanted else ():
+        found = {policy.name for policy in survey([file], _LARGEST_POLICY)[0].policies}
+        if found & wanted:
+            files.append(file)
+            wanted -= found
+    if wanted:
+        problem = (
+            f"no file in {folder} has the policy `{min(wanted)}`; name its file with `policy:`"
+        )
+        raise Mistakes([f"{document.where('judged_by')}: {problem}"])
+    return files
+
+
+def _own_rule_names(case: Case) -> set[str]:
+    """The names of the rules that it and its intents bring without any policy file."""
     names = {CLOSED_WORLD} if case.intent_lists else set()
-    for intent in chain.from_iterable(case.intent_lists):
+    for intent in chain(*case.intent_lists, filter(None, [case.request])):
         with suppress(BadInput):  # it is reported when the case is played
             names.update(policy_from_request(as_json(intent)).rule_names)
     return names
@@ -187,9 +250,11 @@ def _mistakes(suite: Suite) -> Iterator[str]:
     """Slips that would let a case pass, or fail, for the wrong reason."""
     known = {name for policy in suite.policies.policies for name in policy.rule_names}
     for number, case in enumerate(suite.spec.cases):
-        rules = known | _rules_of_intents(case)
+        rules = known | _own_rule_names(case)
         workflow = suite.workflow_of(case)
-        if not (case.intent_lists or suite.policies.for_workflow(workflow).policies):
+        if not (
+            case.intent_lists or case.request or suite.policies.for_workflow(workflow).policies
+        ):
             hint = suggestion(workflow, suite.policies.workflows)
             where = suite.document.where("cases", number, "workflow")
             yield f"{where}: no policy applies to workflow `{workflow}`{hint}"

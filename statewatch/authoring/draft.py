@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from statewatch.authoring.habits import Habit, clock_columns, find_habits
+from statewatch.authoring.yamltext import escaped
 from statewatch.core import jsontext
 from statewatch.core.errors import BadInput, NotFound
 from statewatch.core.model import Run
@@ -167,7 +168,6 @@ def _count(number: int, noun: str) -> str:
 
 
 def _render(line: Line) -> str:
-    """Recorded text could otherwise end a comment's line, or steer the terminal."""
     code, comment = line
     text = f"{code:<42}  # {comment}" if code and comment else code or (comment and f"# {comment}")
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text) + "\n"
+    return escaped(text) + "\n"

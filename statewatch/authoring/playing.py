@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Literal, NamedTuple
 
 import psycopg
 
@@ -19,15 +20,29 @@ from statewatch.runs.ports import Captured
 from statewatch.runs.service import RunRequest, Runs
 
 
+class _Transaction(NamedTuple):
+    sql: str
+    fate: Literal["kept", "refused", "outside"] = "kept"
+
+
 async def play(bench: Workbench, suite: Suite, number: int) -> tuple[Run, list[str]]:
     """The judged run of a case, and what went otherwise than its calls say."""
     case, store = suite.spec.cases[number], MemoryStore()
     workflow, params = suite.workflow_of(case), as_json(suite.spec.params | case.params)
     database = FixedDatabase(bench.catalog, bench.reader)
-    runs = engine_in_memory(suite.policies, database, workflow=workflow, store=store)
+    runs = engine_in_memory(
+        suite.policies,
+        database,
+        workflow=workflow,
+        store=store,
+        mode="observe" if case.recorded else "enforce",
+    )
     where = partial(suite.document.where, "cases", number)
     with _located(where()):
-        run = await runs.open(RunRequest(workflow, f"case-{number + 1}", params))
+        run = await runs.open(
+            RunRequest(workflow, f"case-{number + 1}", params, request=case.request)
+        )
+    run.started_at = case.recorded or run.started_at
     with _located(where("messages")):
         await runs.add_messages(run.id, read_messages(as_json(case.messages)))
     problems = []
@@ -39,8 +54,12 @@ async def play(bench: Workbench, suite: Suite, number: int) -> tuple[Run, list[s
                 await runs.amend(run.id, {}, intents=as_json(written.intents))
             with _located(where("calls", seq - 1, "messages")):
                 await runs.add_messages(run.id, read_messages(as_json(written.messages)))
-            if problem := await _play_call(bench, runs, run, written):
-                problems.append(f"call {seq} ({written.tool}) {problem}")
+            transactions = [*map(_Transaction, written.sql)] + [
+                _Transaction(bench.sql_of(each.changes, where("calls", seq - 1)), each.fate)
+                for each in written.commits
+            ]
+            if problem := await _play_call(bench, runs, run, written, transactions):
+                problems.append(f"call {seq} ({written.tool or 'no tool'}) {problem}")
         with _located(where("intents")):
             await runs.amend(run.id, {}, intents=as_json(case.intents))
         await runs.finish(run.id, "completed", case.reply)
@@ -55,27 +74,33 @@ def _located(where: str) -> Iterator[None]:
         raise BadInput(f"{where}: {error}") from None
 
 
-async def _play_call(bench: Workbench, runs: Runs, run: Run, written: CaseCall) -> str | None:
-    call = await runs.start_call(run, written.tool, as_json(written.arguments))
+async def _play_call(
+    bench: Workbench, runs: Runs, run: Run, written: CaseCall, transactions: list[_Transaction]
+) -> str | None:
+    if written.tool is None:
+        failure = await _run_tool(bench, runs, Claim(run_id=run.id), transactions)
+        return failure and f"failed: {failure}"
+    arguments = as_json(written.arguments)
+    call = await runs.start_call(run, written.tool, arguments, vetoed=written.refused)
     failure = None
     if not call.refusal:
-        failure = await _run_tool(bench, runs, Claim(run_id=run.id, call=call), written.sql)
+        failure = await _run_tool(bench, runs, Claim(run_id=run.id, call=call), transactions)
         runs.keep_result(call, as_json(written.result))
         runs.finish_call(call, is_error=written.is_error or failure is not None)
-    if failure and not written.is_error:
+    if failure and (written.commits or not written.is_error):
         return f"failed: {failure}"
     ruling = _gravest_ruling(run, call)
     return None if written.decision in (None, ruling) else f"is {ruling}, not {written.decision}"
 
 
 async def _run_tool(
-    bench: Workbench, runs: Runs, claim: Claim, transactions: list[str]
+    bench: Workbench, runs: Runs, claim: Claim, transactions: list[_Transaction]
 ) -> str | None:
-    """It stops at a refusal or a failure. Returns PostgreSQL's words for the latter."""
+    """It stops at an unforeseen refusal, or a failure. Gives PostgreSQL's words for the latter."""
     probed, failure = NetChanges(), None
     try:
-        for text in transactions:
-            if not await _transact(bench, runs, claim, text, probed):
+        for each in transactions:
+            if not await _transact(bench, runs, claim, each, probed) and each.fate == "kept":
                 break
     except psycopg.Error as error:
         failure = reason(error)
@@ -85,12 +110,15 @@ async def _run_tool(
 
 
 async def _transact(
-    bench: Workbench, runs: Runs, claim: Claim, text: str, probed: NetChanges
+    bench: Workbench, runs: Runs, claim: Claim, written: _Transaction, probed: NetChanges
 ) -> bool:
     """Whether it went through. What it did to probed tables is added to `probed`."""
-    async with bench.transaction(text) as changes:
+    async with bench.transaction(written.sql) as changes:
+        if written.fate == "outside":
+            return True
         gated = [change for change in changes if not change.table.virtual]
-        if gated and await runs.propose(claim, PlayedCommit(Captured(gated), bench.reader)):
+        pending = PlayedCommit(Captured(gated), bench.reader)
+        if gated and await runs.propose(claim, pending, vetoed=written.fate == "refused"):
             raise psycopg.Rollback
         probed.add([change for change in changes if change.table.virtual])
         return True

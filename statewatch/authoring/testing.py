@@ -14,7 +14,7 @@ from statewatch.authoring.workbench import Workbench, open_workbench, reason
 from statewatch.core import jsontext, values
 from statewatch.core.documents import Document, finding_document
 from statewatch.core.errors import Unavailable
-from statewatch.core.model import Finding
+from statewatch.core.model import ApprovalNeed, Finding, Run, Unjudged
 from statewatch.core.yamlfile import as_json
 from statewatch.database.cluster import Cluster
 from statewatch.database.connections import connect_async
@@ -91,9 +91,11 @@ async def _run_case(bench: Workbench, suite: Suite, number: int) -> Document:
         problems += [
             error.message + (f" ({error.detail})" if error.detail else "")
             for error in dict.fromkeys(errors)
+            if _counts(case, error)
         ]
-    problems += _differences(case, findings, {need.rule for need in needs})
-    if case.verdict not in (None, run.verdict):
+    asked = {need.rule for need in needs if _counts(case, need)}
+    problems += _differences(case, findings, asked)
+    if case.verdict not in (None, run.verdict, _verdict_of_the_sure(case, run)):
         problems.append(f"the verdict is {run.verdict}, not {case.verdict}")
     return {
         "name": case.name,
@@ -106,13 +108,23 @@ async def _run_case(bench: Workbench, suite: Suite, number: int) -> Document:
     }
 
 
+def _counts(case: Case, said: Finding | Unjudged | ApprovalNeed) -> bool:
+    return f"{said.policy}/{said.rule}" not in case.unsure
+
+
+def _verdict_of_the_sure(case: Case, run: Run) -> str | None:
+    objections: list[Finding | Unjudged] = [*run.findings, *run.errors]
+    only_unsure = objections and not any(_counts(case, each) for each in objections)
+    return "pass" if only_unsure else run.verdict
+
+
 def _differences(case: Case, findings: Sequence[Finding], asked: set[str]) -> Iterator[str]:
     for due in case.findings:
         if not any(_fits(finding, due) for finding in findings):
             shown = jsontext.dumps(as_json(due.model_dump(exclude_none=True))).decode()
             yield f"due, but not found: {shown}"
     for finding in findings:
-        if not any(_fits(finding, due) for due in case.findings):
+        if _counts(case, finding) and not any(_fits(finding, due) for due in case.findings):
             yield f"found, but not due: {finding.rule} ({finding.kind}): {finding.message}"
     for rule in sorted(set(case.approvals) - asked):
         yield f"due, but not asked for: an approval by {rule}"

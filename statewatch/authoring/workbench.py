@@ -1,6 +1,6 @@
 """The database that test cases run in, inside a transaction that is always rolled back."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from typing import Any
@@ -8,7 +8,8 @@ from typing import Any
 import psycopg
 from psycopg import errors, sql
 
-from statewatch.authoring.cases import Start, Suite
+from statewatch.authoring.cases import Case, CaseChange, Start, Suite
+from statewatch.authoring.recorded_rows import RowWriter, clear_obstacles
 from statewatch.core.errors import BadInput
 from statewatch.core.records import Catalog, Change
 from statewatch.core.yamlfile import Location, suggestion
@@ -58,9 +59,12 @@ class Workbench:
         """Insert the given rows and run the setup. Neither counts as a change of the run."""
         where = self._suite.document.where
         await self._connection.execute(_CONTINUE_SEQUENCES)
+        is_recorded = False
+        if isinstance(start, Case) and (is_recorded := start.recorded is not None):
+            await self._make_way(start, where(*at))
         for name, rows in start.given.items():
             for number, row in enumerate(rows):
-                await self._insert(name, row, where(*at, "given", name, number))
+                await self._insert(name, row, where(*at, "given", name, number), is_recorded)
         try:
             if any(start.given.values()):
                 await self._connection.execute(_CONTINUE_SEQUENCES)
@@ -78,7 +82,30 @@ class Workbench:
             await _execute(self._connection, text)
             yield await self.capture.take()
 
-    async def _insert(self, name: str, row: dict[str, Any], where: str) -> None:
+    def sql_of(self, changes: Sequence[CaseChange], where: str) -> str:
+        statements = (
+            self._writer(each.table, each.key | each.values, where).statement(each)
+            # So that a unique value is given up before it is taken.
+            for each in sorted(changes, key=lambda each: (each.op != "delete", each.op == "insert"))
+        )
+        return sql.SQL(";\n").join(statements).as_string(self._connection)
+
+    async def _make_way(self, case: Case, where: str) -> None:
+        """The database may have the run's rows already, as they were before it or after."""
+        changes = [each for call in case.calls for made in call.commits for each in made.changes]
+        rows = [(name, row) for name, given in case.given.items() for row in given]
+        rows += [(each.table, each.key | each.values) for each in changes if each.op == "insert"]
+        names = {*case.given, *(each.table for each in changes)}
+        try:
+            await clear_obstacles(
+                self._connection, [self._writer(n, (), where).name for n in names]
+            )
+            for name, row in rows:
+                await self._connection.execute(self._writer(name, row, where).removal(row))
+        except psycopg.Error as error:
+            raise BadInput(f"{where}: cannot make way for its rows: {reason(error)}") from None
+
+    def _writer(self, name: str, columns: Iterable[str], where: str) -> RowWriter:
         table = self.catalog.tables.get(name) or self.catalog.tables.get(
             name.removeprefix("public.")
         )
@@ -86,21 +113,19 @@ class Workbench:
             raise BadInput(
                 f"{where}: there is no table `{name}`{suggestion(name, self.catalog.tables)}"
             )
-        for column in row:
+        for column in columns:
             if column not in table.positions:
                 hint = suggestion(column, table.positions)
                 raise BadInput(f"{where}: `{name}` has no column `{column}`{hint}")
-        texts = [
-            as_text(table.columns[table.positions[column]].base, row[column]) for column in row
-        ]
-        filled = "({}) overriding system value values ({})" if row else "default values"
-        statement = sql.SQL("insert into {} " + filled).format(
-            sql.Identifier(_PROBED if table.virtual else table.schema, table.relation),
-            sql.SQL(", ").join(map(sql.Identifier, row)),
-            sql.SQL(", ").join(texts),
-        )
+        schema = _PROBED if table.virtual else table.schema
+        return RowWriter(table, sql.Identifier(schema, table.relation))
+
+    async def _insert(self, name: str, row: dict[str, Any], where: str, is_recorded: bool) -> None:
+        writer = self._writer(name, row, where)
+        if not is_recorded:  # then a text in a JSON column is a JSON string
+            row = {column: as_text(writer.column(column).base, row[column]) for column in row}
         try:
-            await self._connection.execute(statement)
+            await self._connection.execute(writer.insert(row))
         except psycopg.Error as error:
             raise BadInput(f"{where}: cannot insert this row: {reason(error)}") from None
 

@@ -1,4 +1,4 @@
-"""`statewatch policy test`, `draft` and `backtest`."""
+"""`statewatch policy test`, `case`, `draft` and `backtest`."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +13,7 @@ Paths = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or f
 
 
 def register(policy_app: typer.Typer) -> None:
-    for command in (test, draft, backtest):
+    for command in (test, case, draft, backtest):
         policy_app.command()(command)
 
 
@@ -43,6 +43,32 @@ def test(
         _print(_authoring_text.test_lines(report))
     if report["failed"] or (strict and report["untriggered"]):
         raise typer.Exit(1)
+
+
+def case(
+    run_id: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
+    ledger: LedgerOption,
+    database: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="A login that can read the tables, for the rows that rules look up."
+        ),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a recorded run as a test case. One that was a false alarm expects a pass."""
+    from statewatch.authoring.transcribing import transcribe
+    from statewatch.authoring.yamltext import escaped
+    from statewatch.ledger import reading
+
+    with reading.connect(ledger) as connection:
+        transcript = transcribe(connection, run_id, database)
+    if as_json:
+        print_json(transcript.file)
+        for note in transcript.notes:
+            typer.echo(escaped(note), err=True)
+    else:
+        typer.echo(transcript.yaml.encode(), nl=False)
 
 
 def draft(

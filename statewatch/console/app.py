@@ -35,6 +35,7 @@ PAGES: dict[str, tuple[str, Page]] = {
     "/runs": ("runs.html", pages.runs),
     "/runs/{id:path}": ("run.html", pages.run),
     "/history": ("history.html", history.page),
+    "/cases/{id:path}": ("case.html", resolving.case),
     "/reviews": ("reviews.html", pages.reviewed),
     "/blocked": ("blocked.html", pages.blocked),
     "/decisions/{id}": ("decision.html", pages.decision),

@@ -1,9 +1,10 @@
-"""The front page, which is the queue of runs that wait for a person, and resolving one."""
+"""The queue of runs that wait for a person, resolving one, and making a test case of one."""
 
 from typing import cast, get_args
 
 import structlog
 
+from statewatch.authoring.transcribing import transcribe
 from statewatch.console.browser import Form
 from statewatch.console.pages import ROWS
 from statewatch.console.query import PageQuery
@@ -30,6 +31,10 @@ def queue(connection: SyncConnection, query: PageQuery) -> Document:
         "unresolved": tally.unresolved,
         "shares": query.part(shares(tally.by_name), "shares", ROWS),
     }
+
+
+def case(connection: SyncConnection, query: PageQuery) -> Document:
+    return {"yaml": transcribe(connection, query.id).yaml}
 
 
 def resolve(connection: SyncConnection, query: PageQuery, form: Form, name: str) -> str:

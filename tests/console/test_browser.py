@@ -1,5 +1,6 @@
 import re
 import shutil
+from dataclasses import replace
 
 import psycopg
 import pytest
@@ -26,6 +27,7 @@ approve:
 """
 NOTE = "<img src=x onerror=alert(1)>"
 REFUND = f"insert into refunds (amount, note) values (840, '{NOTE}')"
+TOO_WIDE = "(all) => all.filter(each => each.scrollWidth > each.clientWidth).length"
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync"),
@@ -84,6 +86,37 @@ def test_an_approver_reads_a_blocked_commit_and_lets_a_held_one_through(
     assert all(address.startswith(url) for address in requested)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("width", [1280, 390])
+def test_an_approver_works_through_the_queue(store, start_console, page, width):
+    run = store.record(new_run(), [WRONG, replace(WRONG, rule="r" * 90, message=NOTE)])
+    url = start_console(store.app, "--approver", f"ann={TOKEN}")
+    page.set_viewport_size({"width": width, "height": 844})
+    page.goto(url)
+    page.get_by_label("Token").fill(TOKEN)
+    page.get_by_role("button", name="Sign in").click()
+
+    card = page.get_by_role("article").filter(has_text=run.id)
+    expect(card).to_contain_text(NOTE)
+    card.get_by_text("some alarms were false").click()
+    card.get_by_label("support/stay-open").check()
+    assert page.locator("html, .card").evaluate_all(TOO_WIDE) == 0
+    card.get_by_label("Reason").fill("Reopened the ticket.")
+    card.get_by_label("Reason").press("Enter")  # must choose nothing
+    card.get_by_role("button", name="Accepted").click()
+    expect(card).to_have_count(0)
+    expect(page.get_by_role("row").filter(has_text="stay-open")).to_contain_text("100%")
+
+    page.goto(f"{url}/runs/{run.id}")
+    page.get_by_text("Correct it").click()
+    page.get_by_label("Reason").fill("The parcel had arrived.")
+    page.get_by_role("button", name="False alarm").click()
+    expect(page.get_by_role("heading", level=1)).to_contain_text("false alarm")
+    page.get_by_role("link", name="test case").click()
+    expect(page.locator("pre")).to_contain_text("verdict: pass")
+    assert page.locator("html, .card").evaluate_all(TOO_WIDE) == 0
+
+
 # Where on the screen a text is, as one rectangle for each line that it takes.
 PLACES = """(text) => {
     const nodes = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
@@ -123,8 +156,7 @@ def test_the_pages_can_be_read_on_a_phone(make_module_app, start_console, page):
         "/overview",
     ):
         page.goto(url + path)
-        too_wide = "(all) => all.filter(each => each.scrollWidth > each.clientWidth).length"
-        assert page.locator("html, .card:not(:has(.figures))").evaluate_all(too_wide) == 0, path
+        assert page.locator("html, .card:not(:has(.figures))").evaluate_all(TOO_WIDE) == 0, path
         for label in page.locator(".chart text:visible").all():
             assert label.bounding_box()["height"] >= 10, path
     expect(page.locator(".chart a")).to_have_count(1)  # the Tab key stops at bars alone
