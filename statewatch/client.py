@@ -227,6 +227,16 @@ class _RunBase:
         """Why the run may have changed something that was not seen."""
         return list(self.result.get("warnings", ()))
 
+    @property
+    def changes(self) -> list[Document]:
+        """The net changes. One that was read from the WAL is `attributed` by `tag` or `scope`."""
+        return list(self.result["changes"])
+
+    @property
+    def inexact_rules(self) -> list[str]:
+        """With `capture: wal`, the rules on commits that read the tables in a later state."""
+        return list(self.result.get("inexact_rules", ()))
+
     def _keep(self, result: Document) -> Document:
         self.result = result
         return result

@@ -7,14 +7,19 @@ from statewatch.database.application import ApplicationDatabase
 from statewatch.gate.services import Services
 from statewatch.ledger.store import LedgerStore
 from statewatch.telemetry.health import Reason
+from statewatch.wal.feed import WalFeed
 
 
 class Health:
     def __init__(
-        self, database: ApplicationDatabase, store: LedgerStore, gate: Services | None
+        self,
+        database: ApplicationDatabase,
+        store: LedgerStore,
+        gate: Services | None,
+        feed: WalFeed | None,
     ) -> None:
         self.phase: str | None = "starting"  # None while it serves
-        self._database, self._store, self._gate = database, store, gate
+        self._database, self._store, self._gate, self._feed = database, store, gate, feed
 
     @property
     def unsealed_seconds(self) -> float:
@@ -35,6 +40,10 @@ class Health:
             found["lifecycle"] = self.phase
         if self._gate:
             found |= self._of_gate(self._gate)
+        if self._feed and self._feed.trouble:
+            found["wal"] = self._feed.trouble
+        if self._feed and not self._database.reachable:
+            found["database"] = "the database cannot be reached, or is a standby"
         store = self._store
         if not store.healthy:
             found["ledger"] = "the ledger cannot be reached, or takes no entries"

@@ -30,6 +30,7 @@ from statewatch.policy.checking import vet
 from statewatch.review.reviewer import Reviewer, review_warning
 from statewatch.runs import upkeep
 from statewatch.runs.context import Context
+from statewatch.runs.feeds import NEEDS_GATE, refuse_what_needs_the_gate
 from statewatch.runs.ports import Listener
 from statewatch.runs.service import Runs
 from statewatch.telemetry.endpoint import MetricsEndpoint
@@ -38,6 +39,8 @@ from statewatch.telemetry.logs import LogListener
 from statewatch.telemetry.metrics import Metrics
 from statewatch.telemetry.queues import QueueMetrics
 from statewatch.telemetry.traces import trace_listener
+from statewatch.wal.database import WatchedDatabase
+from statewatch.wal.feed import WalFeed
 
 log = structlog.get_logger()
 
@@ -53,13 +56,17 @@ class Sidecar:
         policies = self._watcher.poll() or PolicySet()
         self._stale = False
         self._store = LedgerStore(settings, self._redaction)
-        self._database = ApplicationDatabase.of(settings, virtual_tables(settings))
+        self._database = _database_of(settings)
         self._context = Context(
             settings, self._store, self._database, self._redaction, (), policies
         )
         self._runs = Runs(self._context)
         self._services = Services(self._runs, self._database, self._store.gate_secret)
-        if settings.database:
+        self._feed: WalFeed | None = None
+        if isinstance(self._database, WatchedDatabase):
+            self._context.feed = self._feed = WalFeed(self._runs, self._database)
+            refuse_what_needs_the_gate(policies)
+        if settings.has_gate:
             self._context.new_hold = lambda: HeldBackend(self._services)
             self._context.sharing = self._store.shared
         self._reviewer = Reviewer(
@@ -67,8 +74,8 @@ class Sidecar:
         )
         self._store.on_lease_lost = self._runs.forget_all
         self._services.watchman.on_doubt = self._reconnect
-        gate = self._services if settings.database else None
-        self._health = Health(self._database, self._store, gate)
+        gate = self._services if settings.has_gate else None
+        self._health = Health(self._database, self._store, gate, self._feed)
 
     async def run(self, main: Callable[[Relay], Awaitable[int]] | None = None) -> int:
         """Serve until SIGTERM or SIGINT, or until `main` returns; then drain."""
@@ -91,7 +98,7 @@ class Sidecar:
     async def _start(self, stack: AsyncExitStack) -> Relay:
         """Whatever is put on the stack later is closed earlier."""
         settings, runs = self._settings, self._runs
-        names = ["pg_listen"] * bool(settings.database) + ["http_listen", "metrics_listen"]
+        names = ["pg_listen"] * settings.has_gate + ["http_listen", "metrics_listen"]
         sockets = {
             name: stack.enter_context(_bind(name, getattr(settings, name))) for name in names
         }
@@ -112,8 +119,12 @@ class Sidecar:
         if warning := review_warning(settings):
             log.warning(warning)
 
+        if self._feed:
+            stack.push_async_callback(self._feed.close)
+            await self._feed.start()
+            self._every(stack, 2, self._database.poll)
         gate_url = None
-        if settings.database:
+        if settings.has_gate:
             watchman = self._services.watchman
             stack.push_async_callback(watchman.close)
             await watchman.start()
@@ -147,9 +158,10 @@ class Sidecar:
         return relay
 
     async def _check_database(self) -> None:
-        problems = await checks.database_problems(self._database.own)
+        gated = self._database.own if self._settings.has_gate else None
+        problems = await checks.database_problems(gated) if gated else []
         ledger = self._settings.ledger.get_secret_value()
-        problems = problems or await checks.ledger_problems(ledger, self._database.own)
+        problems = problems or await checks.ledger_problems(ledger, gated)
         if problems:
             raise BadInput("\n".join(map(str, problems)))
         await self._database.load(always=True)
@@ -157,9 +169,11 @@ class Sidecar:
             log.warning("tables have no capture; run statewatch init", tables=unwatched[:20])
 
     async def _start_telemetry(self, stack: AsyncExitStack, sock: socket.socket) -> None:
+        feed = self._feed
         metrics = Metrics(
             self._settings,
             {
+                **({"statewatch_wal_lag_seconds": lambda: feed.lag_seconds} if feed else {}),
                 "statewatch_open_runs": lambda: len(self._runs.registry),
                 "statewatch_held_transactions": lambda: self._runs.registry.held_count,
                 "statewatch_pending_approvals": lambda: self._store.pending_approvals,
@@ -210,6 +224,8 @@ class Sidecar:
 
     async def _vet(self, policies: PolicySet) -> None:
         """Raises BadInput. An outage is no reason to keep a new policy out."""
+        if self._feed:
+            refuse_what_needs_the_gate(policies)
         with suppress(Unavailable):
             for mistake in await vet(policies, self._database.catalog, self._database.reader):
                 log.warning("a policy does not fit the database", mistake=mistake)
@@ -234,6 +250,17 @@ class Sidecar:
         stack.callback(asyncio.create_task(repeat()).cancel)
 
 
+def _database_of(settings: Settings) -> ApplicationDatabase:
+    virtual = virtual_tables(settings)
+    if settings.capture == "gate":
+        return ApplicationDatabase.of(settings, virtual)
+    if settings.database is None:
+        raise BadInput("`capture: wal` needs --database, as the role that reads the WAL.")
+    if settings.unattributed == "block":
+        raise BadInput(f"`unattributed: block` {NEEDS_GATE}.")
+    return WatchedDatabase(settings.database.get_secret_value(), virtual, settings.limits)
+
+
 def redaction_of(settings: Settings) -> Redaction:
     redact = settings.redact
     key = redact.key.get_secret_value().encode() if redact.key else b""
@@ -247,9 +274,7 @@ def redaction_of(settings: Settings) -> Redaction:
 
 
 def _check_exposure(settings: Settings) -> None:
-    doors = [("http_listen", "http_token")] + [("pg_listen", "pg_password")] * bool(
-        settings.database
-    )
+    doors = [("http_listen", "http_token")] + [("pg_listen", "pg_password")] * settings.has_gate
     for door, secret in doors:
         if not getattr(settings, door).is_loopback and not getattr(settings, secret):
             raise BadInput(

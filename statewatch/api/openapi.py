@@ -85,6 +85,8 @@ class ChangeAnswer(_Answer):
     """Long, unchanged columns that are left out, since an earlier decision shows them."""
     irreversible: bool = False
     """Present on what a probe saw outside the database."""
+    attributed: Literal["tag", "scope"] | None = None
+    """Present on what was read from the WAL. By `scope`, it is inferred to be the run's."""
 
 
 class CallAnswer(_Answer):
@@ -122,6 +124,7 @@ class DecisionAnswer(_Answer):
     changes: list[ChangeAnswer]
     """The attempted rows."""
     statements: list[str]
+    inexact_rules: list[str]
     approval_rules: list[str]
     approvals: list[str]
 
@@ -203,6 +206,8 @@ class RunAnswer(_Answer):
     findings: list[FindingAnswer]
     errors: list[UnjudgedAnswer]
     warnings: list[WarningAnswer]
+    inexact_rules: list[str]
+    """With `capture: wal`, the rules on commits that read the tables in a later state."""
     changes: list[ChangeAnswer]
     """The net changes, with whole rows."""
     review: ReviewAnswer | None

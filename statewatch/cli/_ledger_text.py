@@ -34,6 +34,7 @@ _COLOURS = {
     **dict.fromkeys(("error", "unchecked", "would_block", "pending", "update"), "yellow"),
     "suspect": "yellow",
 }
+_ATTRIBUTED = {None: "", "tag": " (by tag)", "scope": " (inferred from its scope)"}
 _MOST_CHANGES, _LONGEST_VALUE = 50, 120
 
 
@@ -95,6 +96,7 @@ def run_lines(
     yield from _section("Intents", _intents(run.intent_lists, full))
     yield from _section("Findings", _findings(run.findings, run.errors, full))
     yield from _section("Warnings", (plain(warning.message) for warning in run.warnings))
+    yield from _section("Not exact: these read the tables later", map(plain, run.inexact_rules))
     yield from _section("Review by a model", _review(run.review) if run.review else ())
     state = "committed" if run.committed else "not committed"
     yield from _section(f"Net changes ({state})", list(_diff(run.changes, full)) or ["none"])
@@ -216,7 +218,7 @@ def _diff(changes: Iterable[Change], full: bool) -> Iterator[str]:
     for change in listed if full else listed[:_MOST_CHANGES]:
         document, table = change_document(change, Redaction()), change.table
         key = ", ".join(f"{name}={_value(document['key'][name], full)}" for name in table.key)
-        note = " (irreversible)" if table.virtual else ""
+        note = " (irreversible)" if table.virtual else _ATTRIBUTED[change.attributed]
         yield f"{_word(change.op)} {plain(f'{table.name} {key}').rstrip()}{note}"
         names = [name for name in change.changed_columns() if name not in table.key]
         width = max((len(plain(name)) for name in names), default=0)

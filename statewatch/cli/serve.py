@@ -22,6 +22,9 @@ def _text(metavar: str, text: str) -> Any:
 ModeOption = Annotated[
     str | None, _text("observe", "The emergency switch: every policy only observes.")
 ]
+CaptureOption = Annotated[
+    str | None, _text("gate|wal", "Stand in the write path, or read the WAL.")
+]
 Agent = Annotated[str | None, _text("NAME", "The agent label of metrics and the ledger.")]
 AttributionOption = Annotated[str | None, _text("serial|tagged", "How SQL is matched to its run.")]
 Unattributed = Annotated[str | None, _text("judge|block", "What becomes of a write with no run.")]
@@ -44,6 +47,7 @@ def serve(
     config: ConfigOption = None,
     database: GatedDatabaseOption = None,
     ledger: SidecarLedger = None,
+    capture: CaptureOption = None,
     policies: PoliciesOption = None,
     mode: ModeOption = None,
     mcp: Annotated[
@@ -71,6 +75,7 @@ def wrap(
     config: ConfigOption = None,
     database: GatedDatabaseOption = None,
     ledger: SidecarLedger = None,
+    capture: CaptureOption = None,
     policies: PoliciesOption = None,
     mode: ModeOption = None,
     workflow: Annotated[str | None, _text("NAME", "The workflow of calls that name none.")] = None,

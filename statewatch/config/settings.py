@@ -86,6 +86,8 @@ class Limits(_Section):
     """Values of one metric label; later ones become `other`."""
     lease_seconds: Seconds = 30
     """How long a silent sidecar keeps its locks, and its runs, which then end as `abandoned`."""
+    lag_seconds: Seconds = 30
+    """How far the WAL's reader may fall behind before open runs end as `error`."""
     drain_seconds: Seconds = 20
     """How long calls in flight may take to finish after SIGTERM."""
 
@@ -126,6 +128,8 @@ class Settings(_Section):
     """The application's database, as the gated role. Leave it out to watch through probes alone."""
     ledger: SecretStr
     """The same database, as `statewatch_ledger`."""
+    capture: Literal["gate", "wal"] = "gate"
+    """`wal` reads commits after they have happened, and keeps the ledger in another database."""
     policies: list[Path] = []
     """Policy files or folders."""
     mode: Literal["observe", "enforce"] = "enforce"
@@ -180,6 +184,10 @@ class Settings(_Section):
     limits: Limits = Limits()
 
     @property
+    def has_gate(self) -> bool:
+        return self.database is not None and self.capture == "gate"
+
+    @property
     def shares_runs(self) -> bool:
         """Whether a write of its runs may pass another sidecar's gate."""
-        return self.attribution == "tagged" and self.database is not None
+        return self.attribution == "tagged" and self.has_gate

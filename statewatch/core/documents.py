@@ -60,6 +60,8 @@ def change_document(
     }
     if omitted:
         document["omitted"] = omitted
+    if change.attributed:
+        document["attributed"] = change.attributed
     return {**document, "irreversible": True} if table.virtual else document
 
 
@@ -136,6 +138,7 @@ def _decision_document(decision: Decision, redaction: Redaction) -> Document:
         "findings": [finding_document(finding) for finding in decision.findings],
         "errors": [unjudged_document(error, redaction) for error in decision.errors],
         "statements": decision.statements,
+        "inexact_rules": decision.inexact_rules,
         "approval_rules": [f"{need.policy}/{need.rule}" for need in decision.needs],
         "approvals": [approval.id for approval in decision.approvals],
     }
@@ -184,6 +187,7 @@ def _lazy_run_document(run: Run, redaction: Redaction, *, parsed: bool) -> Docum
         "findings": [finding_document(finding) for finding in run.findings],
         "errors": [unjudged_document(error, redaction) for error in run.errors],
         "warnings": [asdict(warning) for warning in run.warnings],
+        "inexact_rules": run.inexact_rules,
         "review": run.review and asdict(run.review),
         "resolution": run.resolution and asdict(run.resolution),
         "earlier_resolutions": [asdict(each) for each in run.resolutions[:-1]],

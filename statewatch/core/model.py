@@ -205,6 +205,8 @@ class Decision:
     committed: bool = False  # its changes are durable (a held run's are not until it commits)
     by_guest: bool = False  # it was made by a sidecar that does not own its run
     seconds: float = 0.0  # what the gate added to a commit
+    # Each `policy/rule` that read the tables only after this commit, and perhaps after others.
+    inexact_rules: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -321,6 +323,10 @@ class Run:
     def stated_intents(self) -> list[Mapping[str, Any]]:
         """Also those that were replaced."""
         return [intent for stated in self.intent_lists for intent in stated.intents]
+
+    @property
+    def inexact_rules(self) -> list[str]:
+        return sorted({rule for decision in self.decisions for rule in decision.inexact_rules})
 
     @property
     def is_whole_job(self) -> bool:

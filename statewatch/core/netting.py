@@ -38,7 +38,8 @@ def _as_move(halves: Mapping[Hashable, Change]) -> Touched:
     (left, gone), (arrived, come) = sorted(halves.items(), key=lambda half: half[1].before is None)
     if gone.before is None or come.after is None:
         return {}
-    return {left: None, arrived: Change(come.table, _reshaped(gone, come).before, come.after)}
+    move = Change(come.table, _reshaped(gone, come).before, come.after)
+    return {left: None, arrived: _attributed(move, gone, come)}
 
 
 def _paired_by_key(table: Table, gone: Sequence[Row], come: Sequence[Row]) -> list[Change]:
@@ -154,7 +155,7 @@ class NetChanges:
                 keys = (_Former(record, number) for number in count())
                 folded.touched[next(k for k in keys if not self._so_far(k, folded))] = earlier
             earlier = None
-        net = change if earlier is None else _followed_by(earlier, change)
+        net = _attributed(_followed_by(earlier, change), earlier, change) if earlier else change
         shows = net.changes_something()
         folded.touched[record] = net if shows else None
         if not shows and net.overlaps and net.after is not None:
@@ -220,8 +221,14 @@ def _moves_split(changes: Iterable[Change]) -> Iterator[Change]:
         ):
             yield change
         else:
-            yield Change(table, before, None)
-            yield Change(table, None, after)
+            yield Change(table, before, None, attributed=change.attributed)
+            yield Change(table, None, after, attributed=change.attributed)
+
+
+def _attributed(net: Change, first: Change, second: Change) -> Change:
+    """It is inferred if either part is."""
+    net.attributed = first.attributed if first.attributed == "scope" else second.attributed
+    return net
 
 
 def _followed_by(first: Change, second: Change) -> Change:

@@ -14,6 +14,9 @@ Row = tuple[str | None, ...]  # PostgreSQL's text for each column, in the table'
 # How the database sets a column in every update, whatever the writer asks for: from the row's
 # other columns, to the time, or to one more than before.
 Upkeep = Literal["formula", "clock", "counter"]
+# How a change that was read from the WAL came to its run. By scope, that is inferred.
+Attributed = Literal["tag", "scope"]
+UNKNOWN = "(not in the WAL)"  # stands in a row for a value that PostgreSQL did not log
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,7 @@ class Change:
     before: Row | None
     after: Row | None
     overlaps: Mapping[str, Overlap] | None = None  # by column; only a net change has any
+    attributed: Attributed | None = None
 
     @property
     def op(self) -> Op:

@@ -30,7 +30,7 @@ _READERS = 3
 _SETTLE_SECONDS = 60
 # Changes with nearly every migration. Columns are left out, being many: a renamed or dropped one
 # shows in the signature that comes with a table's next change.
-_VERSION = """
+CATALOG_VERSION = """
 select (count(*), sum(version::text::bigint))::text from (
     select xmin from pg_class where oid >= 16384 and relpersistence <> 't'
     union all select xmin from pg_trigger
@@ -161,7 +161,7 @@ class ApplicationDatabase:
         if not self._gated:
             return
         async with self.own.use() as connection:
-            (version,) = await _one(connection, _VERSION)
+            (version,) = await _one(connection, CATALOG_VERSION)
             if version == self._version and not always:
                 return
             schemas, trigger_name = await _one(connection, _OWN_SETUP)

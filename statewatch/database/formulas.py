@@ -1,4 +1,4 @@
-"""Virtual generated columns, which PostgreSQL 18 computes on reading and no trigger ever sees."""
+"""Generated columns that capture is not given: virtual ones, and in the WAL stored ones too."""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -18,7 +18,8 @@ join pg_attrdef d on (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
 join pg_class c on c.oid = a.attrelid
 join pg_class root on root.oid = coalesce(pg_partition_root(c.oid), c.oid)
 join pg_namespace n on n.oid = root.relnamespace
-where a.attgenerated = 'v' and (n.nspname::text, root.relname::text) = ($1, $2)
+where a.attgenerated <> '' and (n.nspname::text, root.relname::text) = ($1, $2)
+    and a.attname::text = any ($3::text[])
 """
 # By table, the SQL of each virtual column by its position. A new formula makes a new `Table`.
 _known: WeakKeyDictionary[Table, dict[int, str]] = WeakKeyDictionary()
@@ -46,10 +47,23 @@ async def with_virtual_columns(changes: list[Change], reader: Reader) -> list[Ch
     return changes
 
 
+async def with_formulas(
+    table: Table, names: Sequence[str], rows: Sequence[Row], reader: Reader
+) -> list[Row]:
+    """The rows with these generated columns filled in. Raises QueryFailed."""
+    return await _computed(table, await _read_formulas(table, names, reader), rows, reader)
+
+
 async def _completed(table: Table, rows: Sequence[Row], reader: Reader) -> list[Row]:
     if table not in _known:
-        _known[table] = await _read_formulas(table, reader)
-    formulas = _known[table]
+        virtual = [column.name for column in table.columns if column.virtual_formula]
+        _known[table] = await _read_formulas(table, virtual, reader)
+    return await _computed(table, _known[table], rows, reader)
+
+
+async def _computed(
+    table: Table, formulas: dict[int, str], rows: Sequence[Row], reader: Reader
+) -> list[Row]:
     (answers,) = await reader.read([_computing(table, formulas, rows)])
     completed = []
     for row, (record,) in zip(rows, answers, strict=True):
@@ -58,10 +72,10 @@ async def _completed(table: Table, rows: Sequence[Row], reader: Reader) -> list[
     return completed
 
 
-async def _read_formulas(table: Table, reader: Reader) -> dict[int, str]:
-    (found,) = await reader.read([Query(_FORMULAS, [table.schema, table.relation])])
-    virtual = [column.name for column in table.columns if column.virtual_formula]
-    if sorted(name or "" for name, _ in found) != sorted(virtual):
+async def _read_formulas(table: Table, names: Sequence[str], reader: Reader) -> dict[int, str]:
+    params = [table.schema, table.relation, array_literal(names)]
+    (found,) = await reader.read([Query(_FORMULAS, params)])
+    if sorted(name or "" for name, _ in found) != sorted(names):
         raise QueryFailed(sqlstates.FEATURE_NOT_SUPPORTED, "its partitions differ in a formula")
     return {table.positions[name or ""]: sql or "" for name, sql in found}
 

@@ -199,6 +199,7 @@ def _decision(document: Document, call: Call | None, changes: Sequence[Change]) 
         needs=_each(ApprovalNeed, document.get("needs")),
         approvals=_each(Approval, document.get("approvals")),
         told=document.get("told"),
+        inexact_rules=document.get("inexact_rules", ()),
         kept=document["kept"],
         committed=document["committed"],
         by_guest=document.get("by_guest", False),

@@ -212,6 +212,8 @@ class Encoder:
             document["by_guest"] = True
         if decision.told:
             document["told"] = decision.told
+        if decision.inexact_rules:
+            document["inexact_rules"] = decision.inexact_rules
         if decision.needs:
             document["needs"] = decision.needs
         if decision.approvals:

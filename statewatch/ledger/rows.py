@@ -51,6 +51,8 @@ def encode_changes(
     parts = [ROWS, b"[", b",".join(map(_shape, numbers)), b'],"rows":', jsontext.dumps(rows)]
     if values := sorted((name, text) for text, name in names.items() if text not in (stored or ())):
         parts += [b',"values":', jsontext.dumps(values)]
+    if changes and changes[0].attributed:  # it is the same for all that one decision has
+        parts += [b',"attributed":', jsontext.dumps(changes[0].attributed)]
     return b"".join(parts)
 
 
@@ -65,7 +67,7 @@ def decode_changes(data: Document, values: Mapping[str, str] | None = None) -> l
         for at in named[0] if named and values else ():
             before[at] = after[at] = (values or {}).get(before[at], before[at])
         before, after = (None if row is None else tuple(row) for row in (before, after))
-        changes.append(Change(tables[number], before, after))
+        changes.append(Change(tables[number], before, after, attributed=data.get("attributed")))
     return changes
 
 

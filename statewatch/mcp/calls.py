@@ -109,7 +109,8 @@ class ToolCalls:
 
     async def _relay_unprobed(self, relayed: _Relayed) -> None:
         call = relayed.call
-        if self.uses_database and not self.coverage.is_read_only(call.tool):
+        uses_gate = self.uses_database and self._runs.context.settings.has_gate
+        if uses_gate and not self.coverage.is_read_only(call.tool):
             self._runs.gate_use.watch(call, self._name)
         if gap := self.coverage.gap(call.tool):
             relayed.seen = Sighting(failure=gap)

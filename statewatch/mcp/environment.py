@@ -30,7 +30,7 @@ def child_command(
         if gate_url is None and any(placeholder in word for word in words):
             raise BadInput(
                 f"The tool server {name} asks for {placeholder}, but there is no gate. "
-                "Give --database."
+                "Give --database, with `capture: gate`."
             )
     return [_as_worker(_filled(word, gate_url, login), gate_url, login) for word in command]
 

@@ -165,12 +165,22 @@ class _Builder:
                 rules.append(self._rule(section, at, spec))
                 sound += rules[-1:] if len(self._mistakes) == known else []
         self._name(rules)
+        self._policy.scope = tuple(self._scope())
         unused = [
             self._sql(("define", key), key, IMAGES) for key in [*self._defines.unused.values()]
         ]
         self._policy.unused_defines = [expression for expression in unused if expression]
         self._policy.rules = _with_peers(sound)
         return self._policy
+
+    def _scope(self) -> Iterator[Rule]:
+        for index, entry in enumerate(self._spec.scope):
+            at, known = ("scope", index), len(self._mistakes)
+            selector = self._selector(at, schema.Selection.model_construct(**dict(entry)), _CHANGE)
+            if selector.where and not selector.where.needs_only_the_change:
+                self._mistake((*at, "where"), "a scope sees the change, params and live tables")
+            if len(self._mistakes) == known:
+                yield Rule(self._policy, "scope", _default_name("scope", selector), at, selector)
 
     def _mistake(self, at: Location, text: str) -> None:
         self._mistakes.append(f"{self._document.where(*at)}: {text}")

@@ -32,6 +32,12 @@ class Expression:
     def images(self) -> set[str]:
         return {image for image, _ in self.columns}
 
+    @property
+    def needs_only_the_change(self) -> bool:
+        """With params and live tables, but nothing of what else its run does or says."""
+        reads_run = self.run_tables or self.uses_call or "reply" in self.params
+        return not reads_run and self.images <= {"old", "new"}
+
     def sql(self, param: Callable[[str], str]) -> str:
         pieces = (param(part) if n % 2 else part for n, part in enumerate(self.parts))
         return f"({''.join(pieces)})"

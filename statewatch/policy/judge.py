@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from statewatch.core.errors import BadInput
@@ -22,8 +23,10 @@ from statewatch.policy.overlaps import Overlaps
 from statewatch.policy.reader import Judgement, Reader
 from statewatch.policy.rulebook import Binding, by_table
 from statewatch.policy.rules import INTENTS, Rule
+from statewatch.policy.scopes import Scope
 from statewatch.policy.sets import PolicySet
 from statewatch.policy.strays import Strays, Tallies, TouchedView
+from statewatch.policy.unknowns import Unknowns
 from statewatch.policy.wording import Wording
 
 
@@ -82,7 +85,7 @@ class Judge:
         for policy in self.policies.refusing_tool(call.tool):
             inquiry.judgement.findings.append(inquiry.wording.refused_tool(policy, call.tool))
         guards = Guards(inquiry, self._redaction, self._net_groups)
-        for binding in self._bindings():
+        for binding in self.bindings():
             for bound in binding.table(CALLS).at_once:
                 if bound.selects_tool(call.tool):
                     guards.judge(binding, bound, [call_as_change(call)])
@@ -98,12 +101,13 @@ class Judge:
         Unless a rule has a `lock` or is near its `count`, that takes one batch of queries, and one
         more for screens. None of them returns a row if all is well.
         """
-        inquiry, bindings = self._inquiry(reader, call, changes), self._bindings()
+        inquiry, bindings = self._inquiry(reader, call, changes), self.bindings()
         coalitions, tallies = self._intents.coalitions, self._tallies  # new intents replace both
         inquiry.judgement.intent_lists = len(self._run.intent_lists)
         if not changes or not bindings:
             return inquiry.close()
-        groups = by_table(changes)
+        groups, unknowns = by_table(changes), Unknowns(changes, bindings)
+        unknowns.fail_readers(inquiry, lambda rule: not rule.at_end)
         guards = Guards(inquiry, self._redaction, lambda: groups | self._call_group())
         if any(binding.book.locks for binding in bindings):
             await self._lock(guards, bindings, groups)
@@ -125,7 +129,22 @@ class Judge:
         guards.conclude(changes)
         for strays in closed:
             strays.conclude()
+        unknowns.doubt_strays(inquiry.judgement)
         return inquiry.close()
+
+    def scope(self, *, by_expect: bool) -> Scope:
+        """What picks its changes among everybody's: `scope` and, if so asked, `expect` rules."""
+        return Scope(
+            self.bindings(), lambda reader: self._inquiry(reader, None), by_expect=by_expect
+        )
+
+    def live_readers(self, changes: Sequence[Change]) -> list[str]:
+        """Each `policy/rule` on these changes whose answer depends on when it reads the tables."""
+        tables, rules = {change.table for change in changes}, []
+        for binding in self.bindings() if tables else ():
+            rules += [bound.rule for table in tables for bound in binding.table(table).at_once]
+            rules += [rule for rule in binding.book.assertions if not rule.at_end]
+        return sorted({f"{rule.policy.name}/{rule.name}" for rule in rules if rule.can_go_stale})
 
     def frozen(self) -> "Judge":
         """A judge that goes on seeing the run's params, calls and commits as they are now."""
@@ -144,7 +163,7 @@ class Judge:
         """Judge a commit anew, by the rules whose answer depends on other rows."""
         inquiry, groups = self._inquiry(reader, call, changes), by_table(changes)
         guards = Guards(inquiry, self._redaction, lambda: groups | self._call_group())
-        for binding in self._bindings():
+        for binding in self.bindings():
             for table, subjects in groups.items():
                 for bound in binding.table(table).at_once:
                     if bound.rule.can_go_stale:
@@ -187,7 +206,7 @@ class Judge:
     async def end(self, reader: Reader) -> Judgement:
         """Judge the run as it stands. Breaches of `require` at earlier commits are not repeated."""
         inquiry = self._inquiry(reader, None)
-        overlaps = Overlaps(self._run.changes, self._bindings())
+        overlaps = Overlaps(self._run.changes, self.bindings())
         overlaps.fail_readers_of_lost_values(inquiry)
 
         async def judging(changes: Iterable[Change]) -> Judgement:
@@ -233,7 +252,9 @@ class Judge:
     async def _judge_net(self, inquiry: Inquiry, changes: Iterable[Change]) -> Judgement:
         groups = by_table(changes) | self._call_group()
         guards = Guards(inquiry, self._redaction, lambda: groups)
-        for binding in self._bindings():
+        unknowns = Unknowns(chain.from_iterable(groups.values()), self.bindings())
+        unknowns.fail_readers(inquiry, lambda rule: not rule.is_guard)
+        for binding in self.bindings():
             inquiry.report(binding.problems)
             for table, subjects in groups.items():
                 for bound in binding.table(table).at_end:
@@ -253,6 +274,7 @@ class Judge:
         for closing in closed:
             await closing.conclude()
             self.exercised.update((rule.policy.name, rule.name) for rule in closing.exercised)
+        unknowns.doubt_strays(inquiry.judgement)
         if errors := [error for decision in self._run.decisions for error in decision.errors]:
             inquiry.judgement.final_for = {
                 (rule.policy.name, rule.name)
@@ -281,7 +303,7 @@ class Judge:
         return closed
 
     def _tally(self, touched: TouchedView) -> None:
-        counting = [binding for binding in self._bindings() if binding.book.counting]
+        counting = [binding for binding in self.bindings() if binding.book.counting]
         self._tallies.keep(counting, touched)
 
     async def _lock(self, guards: Guards, bindings: Sequence[Binding], groups: Groups) -> None:
@@ -305,7 +327,7 @@ class Judge:
             inquiry.blind = reader.blind
         return inquiry
 
-    def _bindings(self) -> list[Binding]:
+    def bindings(self) -> list[Binding]:
         catalog = self._catalog()
         return [book.bind(catalog) for book in self.policies.rulebooks]
 

@@ -1,7 +1,7 @@
 """Rules indexed by table, so that a commit pays only for those on the tables it touched."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TypeVar, cast
 
@@ -39,6 +39,7 @@ class Rulebook:
     def __init__(self, policies: Sequence[Policy]) -> None:
         self.policies = policies
         self.rules = [rule for policy in policies for rule in policy.rules]
+        self.scope = [entry for policy in policies for entry in policy.scope]
         self.closed = [policy for policy in policies if policy.closed]
         # Those whose `extra` is judged at each commit too.
         self.closed_early = [p for p in self.closed if not p.holds_runs]
@@ -79,13 +80,16 @@ class Binding:
             and not (problem.rule.selector and problem.rule.selector.tools)
         ]
 
-    def _index(self, rule: Rule) -> None:
+    def _missing_tables(self, rule: Rule) -> Iterator[UnknownName]:
         for at, selector in (((), rule.selector), (("for_each",), rule.for_each)):
             for name in selector.tables if selector else ():
                 if not is_glob(name) and not resolve(name, self.catalog):
                     hint = suggestion(name, self.catalog.tables)
                     text = f"there is no watched table `{name}`{hint}"
-                    self._unknown_tables.append(UnknownName(rule, (*at, "table"), text))
+                    yield UnknownName(rule, (*at, "table"), text)
+
+    def _index(self, rule: Rule) -> None:
+        self._unknown_tables += self._missing_tables(rule)
         if rule.selector and any(map(is_glob, rule.selector.tables)):
             self._by_glob.append(rule)
         elif rule.selector:
@@ -131,6 +135,8 @@ class Binding:
         return found
 
     def unknown_tables(self, rule: Rule) -> list[UnknownName]:
+        if rule.section == "scope":  # it means nothing to the gate, so it is none of `problems`
+            return list(self._missing_tables(rule))
         return [problem for problem in self._unknown_tables if problem.rule is rule]
 
     def view(self, policy: Policy, table: Table) -> "View":

@@ -12,7 +12,7 @@ from statewatch.core.yamlfile import Location, YamlDocument
 from statewatch.policy.expressions import RESULTS, WHOLE_ROW, Expression
 from statewatch.policy.schema import Commit, Mode
 
-Section = Literal["expect", "allow", "require", "approve"]
+Section = Literal["expect", "allow", "require", "approve", "scope"]
 
 REQUEST = "request"  # the policy that comes with a run
 INTENTS = "run.intents"  # the policy of an intent that is an `expect`, and of `intents: []`
@@ -227,6 +227,7 @@ class Policy:
     tools: Sequence[str] | None = None
     closed: bool = False  # whatever no `expect` or `allow` rule selects is extra
     rules: tuple[Rule, ...] = ()
+    scope: tuple[Rule, ...] = ()  # each has nothing but its selector, and judges nothing
 
     @property
     def holds_runs(self) -> bool:
@@ -239,6 +240,7 @@ class Policy:
         for rule in twins.values():
             rule.peers = [twins[peer] for peer in rule.peers]
         twin.rules = tuple(twins.values())
+        twin.scope = tuple(replace(entry, policy=twin) for entry in self.scope)
         return twin
 
     @cached_property

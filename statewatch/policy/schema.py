@@ -91,6 +91,17 @@ class Selection(_Spec):
     """Select only where this SQL is true."""
 
 
+class ScopeEntry(_Spec):
+    table: Names = Field(min_length=1)
+    """Changes of this table. A glob or a list names several."""
+    op: Ops = Field([], min_length=1)
+    """Only these operations. Default: all."""
+    key: Pairs[Any] = {}
+    """Only records with these literal values."""
+    where: Sql = ""
+    """Only where this SQL is true. Unless it mentions `old`, a deleted row is `new`."""
+
+
 class ForEach(Selection):
     query: Sql = ""
     """A SELECT to use instead of a selector; each row is `each`."""
@@ -166,6 +177,8 @@ class PolicySpec(_Spec):
     """Globs of `table.column` in whose lists the order does not matter."""
     define: Pairs[Sql] = {}
     """Named SQL for the rules. A name may take arguments: `legs(flights)`."""
+    scope: Entries[ScopeEntry] = []
+    """With `capture: wal`, the changes without a tag that count as an open run's own."""
     expect: Entries[Expect] = []
     """What must be so when the run ends. Whatever no rule here or in `allow` selects is extra."""
     allow: Entries[Allow] = []

@@ -41,6 +41,16 @@ class PolicySet:
         return max((policy.settle_seconds for policy in self.policies), default=0)
 
     @cached_property
+    def relates_changes_to_talk(self) -> bool:
+        """Whether a rule's answer can depend on which came first: a change, or a call or word."""
+        return any(
+            rule.is_guard and (rule.run_tables or rule.reads_calls or rule.for_each)
+            for policy in self.policies
+            for rule in policy.rules
+            if rule.reads_changes or rule.for_each or not (rule.selector and rule.selector.tools)
+        )
+
+    @cached_property
     def rulebooks(self) -> tuple[Rulebook, ...]:
         return (Rulebook(self.policies),) if self.policies else ()
 

@@ -98,6 +98,10 @@ class Commits:
             if live.run.ended_at:
                 return
             decision = flag(question, judgement)
+            if self._context.feed and subject == "commit":
+                decision = replace(
+                    decision, inexact_rules=live.judge.live_readers(decision.changes)
+                )
             if live.run.origin == "transaction":
                 _conclude_lone_write(live, decision)
                 self._announce_lone_write(live, decision, recorded=False)

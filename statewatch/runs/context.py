@@ -23,7 +23,7 @@ from statewatch.core.redaction import Redaction
 from statewatch.dialogue.masking import CannotMask, masked
 from statewatch.policy import Judge, PolicySet
 from statewatch.runs.live import LiveRun
-from statewatch.runs.ports import Database, HeldTransaction, Listener, Sharing, Store
+from statewatch.runs.ports import Database, Feed, HeldTransaction, Listener, Sharing, Store
 from statewatch.runs.sizes import Sizes
 
 log = structlog.get_logger()
@@ -51,6 +51,8 @@ class Context:
     new_hold: Callable[[], HeldTransaction] | None = None
     # Likewise None without a gate.
     sharing: Sharing | None = None
+    # Where commits are read from the WAL instead.
+    feed: Feed | None = None
     # False where runs are only played, so that there is nothing to wait for after `finish`.
     has_background_work: bool = True
 

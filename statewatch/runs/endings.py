@@ -28,6 +28,8 @@ async def judged_now(context: Context, live: LiveRun) -> Run:
 
 async def judge_whole(context: Context, live: LiveRun) -> Judgement:
     """What is to be said of the run as it stands, beyond its decisions."""
+    if context.feed and live.run.is_whole_job:
+        await context.feed.catch_up(live)
     await live.decided()
     if not live.run.is_whole_job:
         return Judgement(errors=list(live.errors))
@@ -90,6 +92,8 @@ async def _judge(context: Context, live: LiveRun, reader: Reader) -> Judgement:
         broken = await live.premises.broken(reader)
         judgement.findings += broken.findings
         judgement.errors += broken.errors
+    if context.feed:
+        await context.feed.add_doubts(live, judgement)
     judgement.errors += [*live.errors, *_reservations(live, judgement)]
     return judgement
 

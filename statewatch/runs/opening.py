@@ -10,6 +10,7 @@ from statewatch.core.errors import BadInput
 from statewatch.core.model import IntentList, Origin, Run, valid_traceparent
 from statewatch.policy import PolicySet
 from statewatch.runs.context import Context, new_id
+from statewatch.runs.feeds import NEEDS_GATE, refuse_what_needs_the_gate
 from statewatch.runs.intents import merged_metadata, read_intents
 from statewatch.runs.live import LiveRun
 
@@ -66,6 +67,10 @@ def prepare(
     live = context.bring_to_life(run, policies)
     live.judge.check_params(run.params)
     live.outside_tools = request.outside_tools
+    if context.feed:
+        if run.rehearse:
+            raise BadInput(f"To rehearse a run {NEEDS_GATE}.")
+        refuse_what_needs_the_gate(live.policies)
     if context.new_hold:
         holding = holding_policy(live.policies, live.enforcing)
         if holding and origin != "api":

@@ -29,6 +29,8 @@ async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) ->
         run.committed = False
         judgement.errors.append(Unjudged("its sidecar died, which rolled its transaction back"))
         await endings.return_approvals(context, run)
+    elif context.feed:
+        judgement.errors.append(Unjudged("its sidecar died, and with it its place in the WAL"))
     elif run.errors:
         pass  # it could not be loaded whole
     elif run.settle_seconds > context.settings.limits.lease_seconds:

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from statewatch.core.model import (
     Approval,
@@ -19,6 +19,9 @@ from statewatch.core.model import (
 from statewatch.core.records import Catalog, Change
 from statewatch.policy import PolicySet
 from statewatch.policy.reader import Judgement, Reader
+
+if TYPE_CHECKING:
+    from statewatch.runs.live import LiveRun
 
 
 class Store(Protocol):
@@ -222,6 +225,27 @@ class HeldTransaction(Protocol):
 
     async def close(self) -> None:
         """Roll back whatever is not committed and give up the backend."""
+
+
+class Feed(Protocol):
+    """Commits that arrive after they have happened, by `Runs.observe`.
+
+    No method fails. A run that it cannot answer for gets an error, and so cannot pass.
+    """
+
+    async def watch(self, live: "LiveRun") -> None:
+        """What commits from here on may be the run's."""
+
+    async def catch_up(self, live: "LiveRun") -> None:
+        """Wait until all that has committed is judged. If the run is ending, no more is its."""
+
+    async def keep_order(self, live: "LiveRun") -> None:
+        """The same before a run does or learns more, but briefly unless a rule depends on it."""
+
+    async def add_doubts(self, live: "LiveRun", judgement: Judgement) -> None:
+        """Amend the judgement of a whole run by what the run may have missed."""
+
+    def forget(self, live: "LiveRun") -> None: ...
 
 
 class Database(Protocol):

@@ -102,7 +102,9 @@ class Registry:
         try:
             context.sizes.open(run)
             if run.is_whole_job:
-                await self._claim_id(run)
+                await self._claim_id(live)
+            elif context.feed:
+                await context.feed.watch(live)
         except BaseException:
             self.remove(live)
             raise
@@ -114,6 +116,8 @@ class Registry:
     def remove(self, live: LiveRun) -> None:
         live.phase = Phase.ENDED
         self._context.sizes.close(live.run)
+        if self._context.feed:
+            self._context.feed.forget(live)
         self.held.discard(live)
         self.trials.discard(live)
         self._live.pop(live.run.id, None)
@@ -138,9 +142,12 @@ class Registry:
             )
         self.held.add(live)
 
-    async def _claim_id(self, run: Run) -> None:
+    async def _claim_id(self, live: LiveRun) -> None:
+        run, feed = live.run, self._context.feed
         self._opening[run.id] = asyncio.Event()
         try:
             await self._context.store.open_run(run)
+            if feed:
+                await feed.watch(live)
         finally:
             self._opening.pop(run.id).set()

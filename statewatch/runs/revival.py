@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from statewatch.core.model import Decision, Run
 from statewatch.core.netting import NetChanges
-from statewatch.core.records import Catalog, Change, Table
+from statewatch.core.records import Catalog, Table
 from statewatch.policy import PolicySet, parse_policies
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun
@@ -38,7 +38,7 @@ def in_catalog(catalog: Catalog, decision: Decision) -> Decision:
     """The ledger does not keep all that the judge asks of a table, such as its collations."""
     stored = {change.table for change in decision.changes}
     tables = {table: _as_known(catalog, table) for table in stored}
-    changes = [Change(tables[each.table], each.before, each.after) for each in decision.changes]
+    changes = [replace(each, table=tables[each.table]) for each in decision.changes]
     return replace(decision, changes=changes)
 
 

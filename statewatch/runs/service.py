@@ -134,6 +134,8 @@ class Runs:
         self, run_id: str, params: Mapping[str, Any], *, intents: Any = None, metadata: Any = None
     ) -> Run:
         """Set params, replace the intents and add to the metadata: all of that, or nothing."""
+        if params or intents is not None:
+            await self._keep_order(run_id)
         run = await self.live(run_id)
         for name, value in params.items():
             known = run.params.get(name)
@@ -157,6 +159,7 @@ class Runs:
         return run
 
     async def add_messages(self, run_id: str, said: Sequence[Said]) -> Run:
+        await self._keep_order(run_id)
         run = await self.live(run_id)
         dialogues.add_messages(self.context, self._open_run(run_id), said)
         with suppress(Unavailable):  # whoever takes the run over judges what the ledger has
@@ -181,6 +184,8 @@ class Runs:
         wait: bool = True,
     ) -> Run:
         """Without `wait`, a run that has to settle comes back with no verdict yet."""
+        if said or intents is not None:
+            await self._keep_order(run_id)
         live = self.registry.get(run_id)
         if live and live.is_open:
             if intents is not None and state_intents(self.context, live, intents):
@@ -228,6 +233,7 @@ class Runs:
         `outside` says that the tool acts outside the database. If a `vetoed` call breaks a rule,
         it is refused whatever the policy's mode.
         """
+        await self._keep_order(run.id)
         live = self._open_run(run.id)
         call = self.calls.add(live, tool, arguments, traceparent)
         lack = self.context.sizes.add_call(run, call)
@@ -323,6 +329,12 @@ class Runs:
         finally:
             probing.remove(call)
 
+    async def _keep_order(self, run_id: str) -> None:
+        """Commits that are seen late must still be judged by what the run was when it made them."""
+        feed, live = self.context.feed, self.registry.get(run_id)
+        if feed and live and live.is_open and live.run.is_whole_job:
+            await feed.keep_order(live)
+
     def _open_run(self, run_id: str) -> LiveRun:
         live = self.registry.get(run_id)
         if live is None or not live.is_open:
@@ -349,7 +361,9 @@ class Runs:
         """A lone call's run ends with it, and leaves no trace if there is nothing to tell."""
         if live.run.origin != "call" or not live.is_open:
             return
-        if live.run.decisions or live.run.warnings or live.errors or live.busy:
+        if self.context.feed:
+            self._begin_ending(live, "completed", self._conclude_when_caught_up)
+        elif _has_something_to_tell(live):
             self.end(live, "completed")
         else:
             self.registry.remove(live)
@@ -386,6 +400,16 @@ class Runs:
         self.registry.remember(run)
         return run
 
+    async def _conclude_when_caught_up(self, live: LiveRun) -> Run:
+        """Of a lone call, whose commits have yet to arrive."""
+        if self.context.feed:
+            await self.context.feed.catch_up(live)
+        if _has_something_to_tell(live):
+            return await self._conclude(live)
+        self.registry.remove(live)
+        self.context.dropped(live.run)
+        return live.run
+
     async def _give_up(self, live: LiveRun) -> Run:
         live.run.verdict = "error"
         try:
@@ -396,3 +420,7 @@ class Runs:
             self.registry.remove(live)
         self.context.dropped(live.run)
         return live.run
+
+
+def _has_something_to_tell(live: LiveRun) -> bool:
+    return bool(live.run.decisions or live.run.warnings or live.errors or live.busy)

@@ -7,7 +7,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 Reason = Literal[
-    "lifecycle", "database", "read_only", "watchman", "lease", "ledger", "unsealed", "commits"
+    "lifecycle",
+    "database",
+    "read_only",
+    "watchman",
+    "lease",
+    "ledger",
+    "unsealed",
+    "commits",
+    "wal",
 ]
 
 

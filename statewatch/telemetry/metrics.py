@@ -47,6 +47,7 @@ _GAUGES = {
     "statewatch_held_transactions": "Runs that are held in one open transaction.",
     "statewatch_pending_approvals": "Approvals that wait for a person.",
     "statewatch_unwatched_tables": "Tables that the gated role can write and capture misses.",
+    "statewatch_wal_lag_seconds": "How far the reader of the WAL is behind, or has been away.",
     "statewatch_policies_stale": "1 while the policy files are broken and the last good set holds.",
 }
 
@@ -96,6 +97,7 @@ class Metrics(Listener):
             "statewatch_tool_calls_total", ["tool", "outcome"], "Tool calls that finished."
         )
         self._reviews = ReviewMetrics(counter)
+        self._has_gate = settings.has_gate
         self._gate_duration = Histogram(
             "statewatch_gate_duration_seconds",
             "Time that the gate added to a commit.",
@@ -150,7 +152,8 @@ class Metrics(Listener):
     def decided(self, run: Run, decision: Decision) -> None:
         if decision.subject == "commit":
             self._commits[self._workflow_of(run), decision.decision].inc()
-            self._gate_duration.observe(decision.seconds)
+            if self._has_gate:
+                self._gate_duration.observe(decision.seconds)
         if decision.decision != "allowed":
             causes = {(policy, rule): did for policy, rule, did in self._causes(run, decision)}
             for (policy, rule), did in causes.items():
