@@ -123,6 +123,7 @@ def _cpu_ms_a_commit(sidecar: DemoSidecar, write: Write, **run_keys: Any) -> flo
     run = api.open_run(**run_keys)
     with connect(sidecar.gate_url, run) as connection:
         [(backend,)] = connection.execute("select pg_backend_pid()")
+        write_one_row(connection)  # whose rule reads a table, and is checked anew in a held run
         for _ in range(20):  # until PostgreSQL has settled on its plans
             write(connection)
         started = _cpu_seconds([sidecar.process.pid, backend])

@@ -166,3 +166,7 @@ class Catalog:
 
     tables: Mapping[str, Table] = field(default_factory=dict)
     schemas: tuple[str, ...] = ("public",)  # where a table's bare name is looked up
+
+    @cached_property
+    def bare_names(self) -> frozenset[str]:
+        return frozenset(table.relation for table in self.tables.values())

@@ -97,7 +97,7 @@ class Pump:
     # The pump itself.
 
     def _advance(self) -> None:
-        inbox, tx = self.client.inbox, self.tx
+        inbox, tx, task = self.client.inbox, self.tx, self.task
         while inbox and self.flow.now is not Flow.ENDED:
             backend = tx.backend
             if backend.congested and not self.client.closed:
@@ -119,7 +119,10 @@ class Pump:
                 break
             if work:
                 self._start(work)
-        tx.backend.flush()
+        if self.task is task:
+            tx.backend.flush()
+        else:  # new work goes first, so that its steps share a packet with the client's messages
+            asyncio.get_running_loop().call_soon(tx.backend.flush)
         if not inbox:
             self.client.caught_up()
 

@@ -49,7 +49,7 @@ class Session(Pump):
         client.shortcut = self._shortcut
 
     def _shortcut(self, packet: bytes) -> bool:
-        """Pass on, in one piece, what the handlers would: an ordinary prepared statement."""
+        """Pass on, in one piece, what the handlers would: a prepared query, write or BEGIN."""
         if (name := wire.run_once(packet)) is None:
             return False
         tx, backend, prepared = self.tx, self.tx.backend, self._prepared.by_name.get(name)
@@ -58,7 +58,11 @@ class Session(Pump):
         if self.flow.now is not Flow.READING or self.batch.now is Batch.DISCARDING:
             return False
         statement = prepared.statement
-        if not statement.traits.is_ordinary or backend.prepared.get(name) is not prepared:
+        begins = statement.traits.kind is Nature.BEGIN and tx.block.now is Block.IDLE
+        if (
+            not (statement.traits.is_ordinary or begins)
+            or backend.prepared.get(name) is not prepared
+        ):
             return False
         idle_read = tx.block.now is Block.IDLE and not tx.writes(statement.traits)
         if not (idle_read or tx.block.now is Block.OPEN) or self.mover.must_move(statement):

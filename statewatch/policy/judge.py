@@ -186,7 +186,7 @@ class Judge:
 
     def may_read(self, policy: str, rule: str, tables: Collection[Table]) -> bool:
         """Whether a rule's SQL may read one of these tables. A view or a function may read any."""
-        known = {table.relation for table in self._catalog().tables.values()}
+        known = self._catalog().bare_names
         relations = {table.relation for table in tables}
         for book in self.policies.rulebooks:
             for each in book.rules:
