@@ -1,8 +1,8 @@
 """A write that more than one run may have made.
 
 With serial attribution, nothing in a statement says whose it is. While another run's call has gone
-unanswered, a write in this run's turn may be that call's. It then has to satisfy the policies of
-both, and nobody is blamed for it.
+unanswered at a worker, a write in this run's turn there may be that call's. It then has to satisfy
+the policies of both, and nobody is blamed for it.
 """
 
 import enum

@@ -223,6 +223,18 @@ def test_a_run_that_the_queue_refused_is_no_silent_failure(serve, app, begin):
 
 
 @pytest.mark.long
+def test_a_worker_in_doubt_is_better_than_a_refusal(serve, app, begin):
+    servers = {"pool": {"command": JOBS, "workers": 2}}
+    sidecar = serve(app, mcp=servers, limits={"turn_seconds": 1, "grace_seconds": 0.1})
+    client = Mcp(sidecar, "pool")
+    begin(client, sidecar.open()).cancel()
+    begin(client, sidecar.open())
+    eventually(lambda: sidecar.metric("statewatch_doubted_workers") == 1)
+    assert text(client.call("work", sidecar.open())) == "done"
+    assert sidecar.metric("statewatch_queue_wait_seconds_sum") >= 0.49
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("modern", [False, True])
 def test_a_worker_starts_when_needed_and_writes_for_no_run_meanwhile(serve, app, modern):
     program = [sys.executable, "-c", WRITES_AS_IT_STARTS, "{database_url}"]
