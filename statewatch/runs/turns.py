@@ -59,7 +59,7 @@ class Seat:
 
 
 @dataclass(eq=False)
-class _Waiter:
+class _QueuedCall:
     live: LiveRun
     call: Call
     seat: Seat
@@ -83,7 +83,7 @@ class Turns:
         sticky: bool = False,
     ) -> None:
         self.name, self.workers, self._is_live, self._sticky = name, workers, is_live, sticky
-        self.waiting: dict[Call, _Waiter] = {}  # in the order of their coming
+        self.waiting: dict[Call, _QueuedCall] = {}  # in the order of their coming
         # Told how long each call waited, and whether it was then refused.
         self.on_wait: Callable[[float, bool], None] = lambda seconds, refused: None
         self._homes: dict[str, Worker] = {}  # by the run's id
@@ -91,7 +91,7 @@ class Turns:
     async def take(self, live: LiveRun, call: Call, seat: Seat, seconds: float) -> Worker | None:
         """None if the wait ran out, or the call was released meanwhile."""
         began = time.monotonic()
-        waiter = _Waiter(live, call, seat, asyncio.get_running_loop().create_future())
+        waiter = _QueuedCall(live, call, seat, asyncio.get_running_loop().create_future())
         self.waiting[call] = waiter
         self._serve()
         try:
@@ -150,7 +150,7 @@ class Turns:
                 if len(awaited) == len(self.workers):
                     return
 
-    def _wanted_by(self, waiter: _Waiter) -> Sequence[Worker]:
+    def _wanted_by(self, waiter: _QueuedCall) -> Sequence[Worker]:
         home = self._homes.get(waiter.live.run.id) if self._sticky else None
         if worker := waiter.seat.worker or home:
             return [worker]
