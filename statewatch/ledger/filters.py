@@ -47,7 +47,7 @@ _REVIEWED_AS = f"""
 """
 # Of a row of `statewatch.alarms`. The index `unresolved_alarms` has the same condition.
 IS_UNRESOLVED = "cause is not null and resolution is null"
-_IN_QUEUE = f"(at, seq) in (select at, seq from statewatch.alarms where {IS_UNRESOLVED})"
+_IN_QUEUE = f"run in (select run from statewatch.alarms where {IS_UNRESOLVED})"
 NO_REVIEW = "none"
 _MOST_SLASHES = 8
 
