@@ -130,6 +130,25 @@ tests:
       - {eval_time: 31m, alertname: StatewatchEffectsUnseen, exp_alerts: *unseen}
       - {eval_time: 50m, alertname: StatewatchEffectsUnseen, exp_alerts: []}
 
+  - name: lag behind the WAL alerts once it lasts
+    interval: 1m
+    input_series:
+      - series: statewatch_wal_lag_seconds{namespace="shop", job="sidecars", instance="a", agent="desk"}
+        values: 0 20 0x7 12x10
+      - series: statewatch_wal_lag_seconds{namespace="shop", job="sidecars", instance="b", agent="desk"}
+        values: 1x20
+    alert_rule_test:
+      - {eval_time: 3m, alertname: StatewatchWalLag, exp_alerts: []}
+      - {eval_time: 11m, alertname: StatewatchWalLag, exp_alerts: []}
+      - eval_time: 12m
+        alertname: StatewatchWalLag
+        exp_alerts:
+          - exp_labels: {namespace: shop, severity: warning, agent: desk}
+            exp_annotations:
+              summary: A sidecar of desk is 12s behind the WAL.
+              runbook_url: docs/runbook.md#statewatchwallag
+              runs_url: http://127.0.0.1:8480/runs?agent=desk
+
   - name: gauges alert once they have stayed up
     interval: 1m
     input_series:

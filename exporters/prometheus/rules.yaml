@@ -255,6 +255,17 @@ groups:
           runbook_url: docs/runbook.md#statewatchunwatchedtables
           runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}
 
+      # Well before the 30 s at which, by default, the open runs end as errors.
+      - alert: StatewatchWalLag
+        expr: max by (namespace, agent) (statewatch_wal_lag_seconds) > 5
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: A sidecar of {{ $labels.agent }} is {{ $value | humanizeDuration }} behind the WAL.
+          runbook_url: docs/runbook.md#statewatchwallag
+          runs_url: http://127.0.0.1:8480/runs?agent={{ $labels.agent | urlquery }}
+
       - alert: StatewatchPoliciesStale
         expr: max by (namespace, agent) (statewatch_policies_stale) > 0
         for: 5m

@@ -18,9 +18,9 @@ _IMAGES = {"old": "before", "new": "after", "each": "row", "each_old": "before"}
 
 
 def reads_unknown(tie: Tie, change: Change) -> bool:
-    """Whether a rule's selector or `for_each` may pick the change, and lacks a value of it."""
+    """Whether a rule's selector or `for_each` lacks a value of a change that its `key` may mean."""
     rule, selector, positions = tie.rule, tie.selector, change.table.positions
-    if not _is_partial(change) or (selector.ops and change.op not in selector.ops):
+    if not _is_partial(change):
         return False
     if any(
         change.row[k.position] != UNKNOWN and not k.matches(change.row[k.position]) for k in tie.key
@@ -56,7 +56,7 @@ class Unknowns:
                         ties.append(binding.rule(rule, table))
                     if rule.for_each and binding.selects(rule.for_each, table):
                         ties.append(binding.each(rule, table))
-                    lacks = any(reads_unknown(tie, change) for tie in ties for change in changes)
+                    lacks = any(_lacks(tie, changes) for tie in ties)
                     if rule.reads_changes or (lacks and is_due(rule)):
                         inquiry.fail(rule, _reason(table.name))
 
@@ -82,12 +82,21 @@ class Unknowns:
         # It may have changed nothing but what is ignored, or be what a rule's `key` means.
         return any(
             binding.view(policy, table).ignored
-            or any(reads_unknown(binding.rule(rule, table), c) for c in self._groups[table])
+            or (
+                rule.selector
+                and binding.selects(rule.selector, table)
+                and _lacks(binding.rule(rule, table), self._groups[table])
+            )
             for binding in self._bindings
             for policy in binding.book.closed
             for rule in policy.rules
             if policy.name == finding.policy
         )
+
+
+def _lacks(tie: Tie, changes: Iterable[Change]) -> bool:
+    ops = tie.selector.ops
+    return any(reads_unknown(tie, change) for change in changes if not ops or change.op in ops)
 
 
 def _is_partial(change: Change) -> bool:

@@ -52,7 +52,8 @@ where relkind in ('r', 'f') and c.oid >= 16384 and relpersistence <> 't' and not
 """
 _MOMENT = f"""
 select (pg_current_wal_insert_lsn() - '0/0')::bigint, (pg_current_wal_flush_lsn() - '0/0')::bigint,
-    exists (select from pg_replication_slots where slot_name = %s and active), ({_PUBLISHED})
+    exists (select from pg_replication_slots where slot_name = %s and active), ({_PUBLISHED}),
+    strpos(current_setting('synchronous_standby_names'), '*') > 0
 """
 # The stream has only what is on disk, and nothing else may put it there for many seconds. This
 # commit does. It touches no table.
@@ -71,6 +72,7 @@ class Moment(NamedTuple):
     flushed: int  # the stream can get as far as this one
     has_slot: bool  # if not, this is another server than the stream's, or the stream is dead
     publication: str | None  # its version
+    awaits_any_standby: bool  # and to PostgreSQL, a stream is one
 
 
 class WatchedDatabase(ApplicationDatabase):

@@ -12,6 +12,7 @@ from contextlib import suppress
 import structlog
 
 from statewatch.core.errors import BadInput, Unavailable
+from statewatch.core.model import Unjudged
 from statewatch.policy.reader import Judgement
 from statewatch.runs.live import LiveRun
 from statewatch.runs.service import Runs
@@ -30,6 +31,10 @@ _SLOT_SECONDS = 2  # after which the wait for a slot is reported
 _BRIEF_SECONDS = 1
 _DOWN = "the WAL is not being read"
 _NO_SLOT_YET = "the replication slot waits for older transactions to end"
+_WOULD_BE_SYNCHRONOUS = (
+    "synchronous_standby_names has a *, so the application's commits could wait for this sidecar "
+    "in place of a standby. Name the standbys there."
+)
 _BLOCKERS = "select pg_blocking_pids(%s)"
 _INTERRUPTED = "the WAL was not being read for a part of it, so its changes may not all be known"
 _MISTAGGED = "its tag was emitted outside its transaction: give pg_logical_emit_message `true`"
@@ -102,7 +107,7 @@ class WalFeed:
         self._task = asyncio.create_task(self._keep_reading())
         await self._tried.wait()
         if self._failure:
-            raise BadInput(f"{self._failure} `statewatch doctor` names the fix.")
+            raise BadInput(f"{self._failure} `statewatch doctor` checks all that it needs.")
 
     async def close(self) -> None:
         if self._task:
@@ -128,10 +133,15 @@ class WalFeed:
     async def keep_order(self, live: LiveRun) -> None:
         if live.loaded.relates_changes_to_talk:
             await self.catch_up(live)
-        elif watch := self._watches.get(live.run.id):
-            if (reading := self._reading) and (moment := await self._moment(reading)):
-                await self._reach(reading, moment, _BRIEF_SECONDS)
+            return
+        # Not cancelled: that would wait for a database that may be the cause of the delay.
+        await asyncio.wait([asyncio.create_task(self._try_to_catch_up())], timeout=_BRIEF_SECONDS)
+        if watch := self._watches.get(live.run.id):
             watch.scope(self._database.catalog)
+
+    async def _try_to_catch_up(self) -> None:
+        if (reading := self._reading) and (moment := await self._moment(reading)):
+            await self._reach(reading, moment, _BRIEF_SECONDS)
 
     async def catch_up(self, live: LiveRun) -> None:
         if (watch := self._watches.get(live.run.id)) is None:
@@ -149,7 +159,10 @@ class WalFeed:
         watch.scope(self._database.catalog)
 
     async def add_doubts(self, live: LiveRun, judgement: Judgement) -> None:
-        watch, database = self._watches[live.run.id], self._database
+        watch, database = self._watches.get(live.run.id), self._database
+        if watch is None:  # it ended while it was being checked
+            judgement.errors.append(Unjudged("it has ended meanwhile"))
+            return
         try:
             await database.load(always=False)  # for a table that is new
         except Unavailable:
@@ -189,6 +202,7 @@ class WalFeed:
 
     async def _read_one_stream(self) -> None:
         limits = self._settings.limits
+        await self._refuse_to_be_waited_for()
         stream = await Stream.connect(self._database.own.url)
         reading = _Reading(stream, Assembler(limits, self._watches.__contains__))
         try:
@@ -213,6 +227,10 @@ class WalFeed:
                     watch.gap(_INTERRUPTED)
             reading.end()
             await stream.close()
+
+    async def _refuse_to_be_waited_for(self) -> None:
+        if (await self._database.moment(slot="")).awaits_any_standby:
+            raise Unavailable(_WOULD_BE_SYNCHRONOUS)
 
     async def _report_wait(self, stream: Stream) -> None:
         await asyncio.sleep(_SLOT_SECONDS)
@@ -267,6 +285,8 @@ class WalFeed:
             moment = await self._database.moment(reading.stream.slot)
         except Unavailable as error:
             raise _Unasked(str(error)) from None
+        if moment.awaits_any_standby:
+            raise Unavailable(_WOULD_BE_SYNCHRONOUS)
         if not moment.publication:
             raise Unavailable("Cannot read the WAL: there is no publication statewatch.")
         if not moment.has_slot:

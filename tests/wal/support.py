@@ -36,11 +36,14 @@ class WatchedApplication(Application):
             "select slot_name from pg_replication_slots where database = %s", [self.name]
         )
 
-    def drop(self):
+    def end_streams(self):
         run_sql(
             self.superuser_url,
             "select pg_terminate_backend(active_pid, 10000) from pg_replication_slots "
             "where database = current_database()",
         )
+
+    def drop(self):
+        self.end_streams()
         super().drop()
         self.ledger_database.drop()
