@@ -214,6 +214,11 @@ class _RunBase:
         return self.result.get("verdict")
 
     @property
+    def erased(self) -> Document | None:
+        """Who erased the run's rows and texts and why, as of the last `get`."""
+        return self.result.get("erased")
+
+    @property
     def resolution(self) -> Document | None:
         """What a person made of the run's findings, as of the last `get`."""
         return self.result.get("resolution")

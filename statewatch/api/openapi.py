@@ -180,6 +180,16 @@ class ResolutionAnswer(_Answer):
     at: datetime
 
 
+class ErasureAnswer(_Answer):
+    """The run's rows, values and texts were removed, so an empty list does not mean none."""
+
+    by: str
+    reason: str
+    at: datetime
+    changes: list[Values]
+    """Its net changes, as `table`, `op` and a number of `records`."""
+
+
 class RunAnswer(_Answer):
     id: str
     agent: str
@@ -210,6 +220,7 @@ class RunAnswer(_Answer):
     """With `capture: wal`, the rules on commits that read the tables in a later state."""
     changes: list[ChangeAnswer]
     """The net changes, with whole rows."""
+    erased: ErasureAnswer | None
     review: ReviewAnswer | None
     resolution: ResolutionAnswer | None
     earlier_resolutions: list[ResolutionAnswer]

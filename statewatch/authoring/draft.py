@@ -42,6 +42,8 @@ def good_runs(
             raise BadInput(f"Run {run_id!r} is of workflow {run.workflow!r}, not {workflow!r}.")
         if run.ending is None or decoding.PRUNED in run.errors:
             raise BadInput(f"Run {run_id!r} is still open, or partly pruned. Leave it out.")
+        if run.erased:
+            raise BadInput(f"Run {run_id!r} was erased, so its changes are unknown. Leave it out.")
         runs.append(run)
     return runs
 

@@ -124,6 +124,9 @@ def backtest(
     which = reading.Filter(options.moment(since), agent=agent, workflow=workflow)
     with reading.connect(ledger) as connection:
         runs = backtesting.recorded_runs(connection, policies, which, limit)
+        erased = reading.count_erased(connection, which)
+    if erased:
+        typer.echo(f"Erased runs cannot be replayed: {erased:,} are left out.", err=True)
     report = backtesting.backtest(policies, runs, database or ledger, schema or ())
     if as_json:
         print_json(report)

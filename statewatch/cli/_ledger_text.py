@@ -78,6 +78,8 @@ def run_lines(
     rehearsal = " (rehearsal)" if run.rehearse else ""
     yield f"{_painted(f'Run {plain(run.id)}', bold=True)}: {verdict}{rehearsal}"
     yield from _indented(_painted(plain(doubt), fg="red") for doubt in found.doubts)
+    if erased := run.erased:
+        yield plain(f"  Erased by {erased.by} at {_time(erased.at)} UTC: {erased.reason}")
     facts = {
         "workflow": run.workflow,
         "agent": run.agent,
@@ -99,7 +101,8 @@ def run_lines(
     yield from _section("Not exact: these read the tables later", map(plain, run.inexact_rules))
     yield from _section("Review by a model", _review(run.review) if run.review else ())
     state = "committed" if run.committed else "not committed"
-    yield from _section(f"Net changes ({state})", list(_diff(run.changes, full)) or ["none"])
+    changes = [*_diff(run.changes, full), *map(_count, erased.changes if erased else ())]
+    yield from _section(f"Net changes ({state})", changes or ["none"])
     calls = (
         f"{plain(call.id)} {plain(call.tool)} {_named_values(call.arguments, full)}: "
         + _ruling(call.outcome or "unfinished")
@@ -121,6 +124,10 @@ def resolution_lines(resolutions: Sequence[RunResolution]) -> Iterator[str]:
         yield plain(f"{each.outcome} by {each.by} at {_time(each.at)} UTC{note}: {each.reason}")
         if each.mistaken and each.outcome != "false-alarm":
             yield plain(f"  false alarms: {', '.join(each.mistaken)}")
+
+
+def _count(erased: Mapping[str, Any]) -> str:
+    return f"{_word(erased['op'])} {plain(erased['table'])}: {erased['records']:,} erased"
 
 
 def _intents(lists: Sequence[IntentList], full: bool) -> Iterator[str]:
@@ -153,7 +160,7 @@ def approval_lines(request: ApprovalRequest) -> Iterator[str]:
 def attempt_lines(attempt: HeldAttempt | None, full: bool) -> Iterator[str]:
     """What the answer covers comes first, and is never cut short."""
     if attempt is None:
-        yield "  What was attempted cannot be shown: its entry is pruned or damaged."
+        yield "  What was attempted cannot be shown: its entry is pruned, erased or damaged."
         return
     lines = [attempt.promise]
     if attempt.asked:
@@ -173,7 +180,7 @@ def _decision(
 ) -> Iterator[str]:
     where = f" in {plain(decision.call.id)}" if decision.call else ""
     count = len(decision.changes)
-    size = f", {count} record{'s' * (count != 1)}" if decision.subject != "call" else ""
+    size = f", {count} record{'s' * (count != 1)}" if count else ""
     yield f"{_time(decision.at)} {decision.subject}{where}{size}: {_ruling(decision.decision)}"
     for approval in decision.approvals:
         line = f"  approval {approval.id} ({approval.rule})"
@@ -277,7 +284,7 @@ def _cut(text: str, full: bool) -> str:
 
 def _ending(run: RunSummary) -> str:
     note = " (rehearsal)" if run.rehearse else " (rolled back)" if run.rolled_back else ""
-    return (run.ending or "open") + note
+    return (run.ending or "open") + note + " (erased)" * run.erased
 
 
 def _verdict(run: Run | RunSummary) -> str:

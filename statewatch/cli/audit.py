@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
+from statewatch.cli import _erasing
 from statewatch.cli import _ledger as options
 from statewatch.cli._shared import JsonOption, LedgerOption, print_json
 from statewatch.core.errors import BadInput
@@ -33,8 +34,10 @@ class RulingChoice(StrEnum):
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(help="Verify, export and prune the ledger.", no_args_is_help=True)
-    for command in (verify, export, prune, index, keygen):
+    group = typer.Typer(
+        help="Verify, export, prune and erase from the ledger.", no_args_is_help=True
+    )
+    for command in (verify, export, prune, _erasing.erase, index, keygen):
         group.command()(command)
     app.add_typer(group, name="audit")
 
@@ -134,7 +137,7 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Remove old entries for good. The cut is recorded, and what remains still verifies."""
-    from statewatch.ledger import making_room, reading, verifying
+    from statewatch.ledger import pruning, reading, verifying
     from statewatch.ledger.times import parse_time
 
     cutoff = parse_time(before)
@@ -146,19 +149,22 @@ def prune(
                 _print_report(report, as_json)
                 typer.echo("Nothing was pruned. --no-verify prunes all the same.", err=True)
                 raise typer.Exit(1)
-        connection.execute("set statement_timeout = 0")
-        [(count,)] = connection.execute("select statewatch.prune(%s, %s)", [cutoff, dry_run])
-        if not dry_run and not making_room.seal_prunes(connection):
+        pruned = pruning.prune(connection, cutoff, dry_run=dry_run)
+        if not dry_run and not pruning.seal_prunes(connection):
             typer.echo(
                 "The ledger is full until it is vacuumed. Wait for autovacuum, or run as its "
                 "owner: VACUUM statewatch.entries",
                 err=True,
             )
     if as_json:
-        print_json({"pruned": count, "before": cutoff, "dry_run": dry_run})
+        stopped = {"cause": pruned.cause, "run": pruned.run, "message": pruned.why}
+        print_json(
+            {"pruned": pruned.entries, "before": cutoff, "dry_run": dry_run, "stopped": stopped}
+        )
     else:
         did = "Would prune" if dry_run else "Pruned"
-        typer.echo(f"{did} {count:,} entries from before {cutoff:%Y-%m-%d %H:%M:%S} UTC.")
+        typer.echo(f"{did} {pruned.entries:,} entries from before {cutoff:%Y-%m-%d %H:%M:%S} UTC.")
+        typer.echo(pruned.why)
 
 
 def index(

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from statewatch.console import approving, browser, history, pages, resolving
+from statewatch.console import approving, browser, erasing, history, pages, resolving
 from statewatch.console.access import SESSION_COOKIE, Access
 from statewatch.console.overview import count_silent, overview
 from statewatch.console.query import PageQuery
@@ -36,6 +36,7 @@ PAGES: dict[str, tuple[str, Page]] = {
     "/runs/{id:path}": ("run.html", pages.run),
     "/history": ("history.html", history.page),
     "/cases/{id:path}": ("case.html", resolving.case),
+    "/erase/{id:path}": ("erase.html", erasing.page),
     "/reviews": ("reviews.html", pages.reviewed),
     "/blocked": ("blocked.html", pages.blocked),
     "/decisions/{id}": ("decision.html", pages.decision),
@@ -55,6 +56,7 @@ DOWNLOADS: dict[tuple[str, str | None], Download] = {
 ACTIONS: dict[str, FormAction] = {
     "/approvals/{id}": approving.answer,
     "/runs/{id:path}": resolving.resolve,
+    "/erase/{id:path}": erasing.erase,
 }
 # The overview was the front page once, so its old addresses still show it.
 _OVERVIEW_PARAMETERS = frozenset({"window", "rehearsals", "rules"})

@@ -84,7 +84,7 @@ def runs(connection: SyncConnection, query: PageQuery) -> Document:
 
 
 def run(connection: SyncConnection, query: PageQuery) -> Document:
-    found, doubts = _load(connection, query.id)
+    found, doubts = load(connection, query.id)
     return {
         "run": found,
         "doubts": doubts,
@@ -125,7 +125,7 @@ def blocked(connection: SyncConnection, query: PageQuery) -> Document:
 
 
 def decision(connection: SyncConnection, query: PageQuery) -> Document:
-    owner, doubts = _load(connection, query.get("run") or "")
+    owner, doubts = load(connection, query.get("run") or "")
     found = next((each for each in owner.decisions if each.id == query.id), None)
     if not found:
         raise NotFound(" ".join([f"Run {owner.id!r} has no decision {query.id!r}.", *doubts]))
@@ -161,7 +161,7 @@ def chain(connection: SyncConnection, query: PageQuery) -> Document:
     }
 
 
-def _load(connection: SyncConnection, run_id: str) -> damage.SalvagedRun:
+def load(connection: SyncConnection, run_id: str) -> damage.SalvagedRun:
     if found := damage.salvage_run(connection, run_id):
         return found
     raise NotFound(f"The ledger has no run {run_id!r}. It may have been pruned.")

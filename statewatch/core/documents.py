@@ -188,6 +188,7 @@ def _lazy_run_document(run: Run, redaction: Redaction, *, parsed: bool) -> Docum
         "errors": [unjudged_document(error, redaction) for error in run.errors],
         "warnings": [asdict(warning) for warning in run.warnings],
         "inexact_rules": run.inexact_rules,
+        "erased": run.erased and asdict(run.erased),
         "review": run.review and asdict(run.review),
         "resolution": run.resolution and asdict(run.resolution),
         "earlier_resolutions": [asdict(each) for each in run.resolutions[:-1]],

@@ -114,7 +114,7 @@ def get_approval(connection: SyncConnection, approval_id: str) -> ApprovalReques
 
 
 def attempt_of(connection: SyncConnection, request: ApprovalRequest) -> HeldAttempt | None:
-    """None if its entry is pruned or damaged."""
+    """None if its entry is pruned, erased or damaged."""
     query = f"select body, {INTACT} from statewatch.entries where ref = %s order by seq limit 1"
     for body, intact in connection.execute(query, [request.id]):
         with suppress(*UNREADABLE):

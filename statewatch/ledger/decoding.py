@@ -14,6 +14,7 @@ from statewatch.core.model import (
     ApprovalNeed,
     Call,
     Decision,
+    Erasure,
     Finding,
     IntentList,
     Review,
@@ -81,6 +82,8 @@ class Assembly:
             _amend(run, data.get("run") or data)
         for stated in data.get("intents") or data.get("run", {}).get("intents", ()):
             self._intent_lists[stated["number"]] = IntentList(**_fields(IntentList, stated))
+        if "erasure" in data and run.erased is None:
+            run.erased = _erasure(data["erasure"])
         if "dialogue" in data:
             restore_dialogue(run, data["dialogue"])
         if "review" in data:
@@ -222,6 +225,12 @@ def decode_resolution(document: Document) -> RunResolution:
     fields = _fields(RunResolution, document)
     fields["at"] = datetime.fromisoformat(document["at"])
     return RunResolution(**fields)
+
+
+def _erasure(document: Document) -> Erasure:
+    fields = _fields(Erasure, document)
+    fields["at"] = datetime.fromisoformat(document["at"])
+    return Erasure(**fields)
 
 
 def _fields(kind: Any, document: Document) -> Document:

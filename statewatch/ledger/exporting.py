@@ -1,13 +1,13 @@
 """The ledger as JSON Lines, which can be verified offline, or as CSV."""
 
 from contextlib import closing
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from statewatch.core import jsontext
 from statewatch.core.documents import Document, change_document
 from statewatch.core.redaction import Redaction
 from statewatch.ledger import spreadsheet
-from statewatch.ledger.format import ROWS
+from statewatch.ledger.format import ERASED, ERASED_BY, ROWS
 from statewatch.ledger.reading import EVERYTHING, Filter, SyncConnection, snapshot, stream
 from statewatch.ledger.rows import decode_changes
 from statewatch.ledger.verifying import PROGRESS_STEP, OnProgress
@@ -20,6 +20,7 @@ _ENTRIES = """
     ), hash, convert_to(body, 'UTF8')
     from statewatch.entries as entry where {} order by seq
 """
+_ANY_ERASURE = "select from statewatch.entries where run is null and kind = 'erasure' limit 1"
 _AS_STORED = Redaction()
 _CSV_COLUMNS = (
     *("seq", "at", "kind", "agent", "run", "workflow", "decision", "committed", "rules", "tool"),
@@ -47,8 +48,8 @@ def export(
     progress: OnProgress | None = None,
 ) -> int:
     """Write the selected entries in the chain's order, and return their number."""
-    condition, params = which.sql()
     with snapshot(connection):
+        condition, params = _with_erasures(connection, which)
         count = f"select count(*) from statewatch.entries where {condition}"
         total: int = connection.execute(count, params).fetchall()[0][0]
         filtered = which != EVERYTHING
@@ -66,6 +67,16 @@ def export(
                 if progress and line % PROGRESS_STEP == 0:
                     progress(line, total)
     return total
+
+
+def _with_erasures(connection: SyncConnection, which: Filter) -> tuple[str, list[Any]]:
+    """An erased entry does not verify without its erasure."""
+    condition, params = which.sql()
+    if which == EVERYTHING or not connection.execute(_ANY_ERASURE).rowcount:
+        return condition, params
+    query = f"select distinct {ERASED_BY} from statewatch.entries where {condition} and {ERASED}"
+    erasures = [seq for (seq,) in connection.execute(query, params)]
+    return f"({condition} or seq = any (%s::bigint[]))", [*params, erasures]
 
 
 def json_line(entry: Exported) -> bytes:
@@ -122,5 +133,5 @@ def _fields(body: bytes) -> Document:
         "state": approval.get("state") or resolution.get("outcome"),
         "by": approval.get("decided_by") or resolution.get("by"),
         "reason": approval.get("reason") or resolution.get("reason"),
-        "details": None if decision or approval else data,
+        "details": data.get("erasure") if decision or approval else data,
     }

@@ -11,6 +11,7 @@ import orjson
 
 VERSION = 1
 WITH_REFERENCES = 2  # the format of an entry that names long values, which an earlier one may hold
+ERASED_FORMAT = 3  # of what is left of an erased entry
 DATA = b',"data":'
 # Where a decision's rows begin. The space makes it unique: the serializer writes none of its own.
 ROWS = b', "tables":'
@@ -21,13 +22,27 @@ COLUMNS = (
     *("silent", "kinds", "broken", "origin", "task", "model", "rehearse", "started_at"),
     *("cost_usd", "calls", "last_call_failed", "records"),
 )
-# SQL: whether a row of `statewatch.entries` matches its hash. It is taken to if the entry before
-# is missing, which only `audit verify` can judge.
-INTACT = """
-    coalesce(entries.hash = sha256(coalesce(
+# These are SQL about a row of `statewatch.entries`.
+ERASED = f"""starts_with(entries.body, '{{"format":{ERASED_FORMAT},')"""
+ERASED_BY = """
+    substring(split_part(entries.body, ',"data":', 1) from ',"erased":([0-9]{1,18})$')::bigint
+"""
+_PLACE = """
+    coalesce(
         (select hash from statewatch.entries as previous where previous.seq = entries.seq - 1),
         (select pruned_hash from statewatch.chain where pruned_seq = entries.seq - 1)
-    ) || int8send(entries.seq) || convert_to(entries.body, 'UTF8')), true)
+    ) || int8send(entries.seq)
+"""
+# Whether it matches its hash or, once erased, its erasure. It is taken to if the entry before is
+# missing, which only `audit verify` can judge.
+INTACT = f"""
+    coalesce(case when {ERASED} then strpos(
+        coalesce((
+            select body from statewatch.entries as erasure
+            where erasure.seq = {ERASED_BY} and erasure.kind = 'erasure'
+        ), ''),
+        encode(sha256({_PLACE} || entries.hash || convert_to(entries.body, 'UTF8')), 'hex')
+    ) > 0 else entries.hash = sha256({_PLACE} || convert_to(entries.body, 'UTF8')) end, true)
 """
 
 _LONGEST_LABEL = 500  # characters; at four bytes each, that still fits an index

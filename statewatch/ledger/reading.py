@@ -17,7 +17,7 @@ from statewatch.database.connections import SyncConnection as SyncConnection
 from statewatch.ledger import decoding
 from statewatch.ledger.filters import IN_REHEARSAL, ROLLED_BACK
 from statewatch.ledger.filters import Filter as Filter
-from statewatch.ledger.format import INTACT, ROWS, label
+from statewatch.ledger.format import ERASED, INTACT, ROWS, label
 
 Place = tuple[datetime, int]  # the `at` and `seq` of the last row of the page before
 
@@ -57,6 +57,7 @@ class RunSummary(NamedTuple):
     records: int | None = None  # net changes
     rolled_back: bool = False
     resolved_as: ResolvedAs | None = None
+    erased: bool = False
 
 
 class DecisionSummary(NamedTuple):
@@ -87,7 +88,7 @@ SUMMARY = f"""
         select substring(split_part(body, ',"data":', 1) from '"resolution":"([a-z-]+)"')
         from statewatch.entries as own where own.kind = 'resolution' and own.run = entries.run
         order by own.seq + 0 desc limit 1  -- the sum keeps it from walking back along the chain
-    )
+    ), {ERASED}
 """
 
 
@@ -205,14 +206,26 @@ def load_run(connection: SyncConnection, run_id: str) -> Run | None:
 
 
 def load_runs(connection: SyncConnection, which: Filter = EVERYTHING) -> Iterator[Run]:
-    """Whole runs that have ended, newest first, leaving out those that are partly pruned."""
+    """Whole runs that have ended, newest first, leaving out the erased and the partly pruned."""
     before: Place | None = None
     while rows := _page(connection, "at, seq, run", "ending is not null", which, _PAGE, before):
         before = rows[-1][:2]
         for *_, run_id in rows:
             run = load_run(connection, run_id)
-            if run and decoding.PRUNED not in run.errors:
+            if run and not run.erased and decoding.PRUNED not in run.errors:
                 yield run
+
+
+def count_erased(connection: SyncConnection, which: Filter) -> int:
+    """Of the ended runs that the filter selects."""
+    condition, params = which.sql()
+    query = f"""
+        select count(*) from statewatch.entries
+        where ending is not null and {condition} and {ERASED} and exists (
+            select from statewatch.entries where run is null and kind = 'erasure'
+        )
+    """
+    return int(connection.execute(query, params).fetchall()[0][0])
 
 
 def policy_texts(connection: SyncConnection, run: Run) -> dict[str, str]:

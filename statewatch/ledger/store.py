@@ -20,7 +20,7 @@ from statewatch.ledger import approvals, resolutions
 from statewatch.ledger.announcing import Announcer
 from statewatch.ledger.checkpoints import load_private_key
 from statewatch.ledger.encoding import Encoder
-from statewatch.ledger.format import label
+from statewatch.ledger.format import ERASED, label
 from statewatch.ledger.indexer import Indexer
 from statewatch.ledger.lease import Lease
 from statewatch.ledger.link import LedgerLink
@@ -48,6 +48,9 @@ _COMMITS = """
     select count(*) from statewatch.entries
     where run = %s and kind = 'decision'
         and (split_part(body, ',"data":', 1) || '}')::json ->> 'committed' = 'true'
+"""
+_IS_ERASED = f"""
+    select bool_or(ending is not null and {ERASED}) from statewatch.entries where run = %s
 """
 _RETURN_APPROVALS = """
     select statewatch.return_approvals(array(
@@ -201,6 +204,11 @@ class LedgerStore:
         if not self.healthy:  # an answer from memory must not wait for an outage
             raise Unavailable("The ledger is not available.")
         return await resolutions.of_run(self._reader, run_id)
+
+    async def is_erased(self, run_id: str) -> bool:
+        if not self.healthy:  # an answer from memory must not wait for an outage
+            raise Unavailable("The ledger is not available.")
+        return bool(await self._reader.value(_IS_ERASED, [label(run_id)]))
 
     async def count_commits(self, run_id: str) -> int:
         await self.flush()

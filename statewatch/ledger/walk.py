@@ -1,4 +1,4 @@
-"""Following the chain entry by entry, in constant memory, wherever the entries come from."""
+"""Following the chain entry by entry, wherever the entries come from."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from statewatch.core.errors import BadInput
 from statewatch.ledger.checkpoints import Checkpoint
-from statewatch.ledger.format import VERSION, WITH_REFERENCES, head_of, link
+from statewatch.ledger.erased import ErasedEntries
+from statewatch.ledger.format import ERASED_FORMAT, VERSION, head_of, link
 
 _REMEMBERED = 1 << 16  # hashes; a checkpoint is entered within moments of the entry that it names
 
@@ -32,6 +33,7 @@ class Report:
     checkpoint: str | None = None  # of the last entry, to keep for next time
     vouched_for: int = 0  # entries that a given checkpoint or key pins down
     unsealed: int = 0
+    erased: int = 0  # entries, each as a recorded erasure left it
     notes: list[str] = field(default_factory=list)  # what limits the result
 
     @property
@@ -60,6 +62,8 @@ class Walk:
         self._resumed_at = self._vouched_to = 0
         self._signed = False
         self._unreadable = self._dropped = 0
+        self._erased = ErasedEntries()
+        self._vouched_before_erased = 0  # by checkpoints that lie before every erased entry
 
     def resume(self, seq: int, digest: bytes) -> None:
         """Go on after an entry that is not at hand."""
@@ -74,15 +78,18 @@ class Walk:
         if seq < expected:
             raise Broken(seq, f"Entry {seq} is out of place: it was inserted or moved.")
         if link(self.hash, seq, body) != digest:
-            raise Broken(
-                seq, f"Entry {seq} does not match its hash: it was edited, inserted or moved."
-            )
+            if not self._erased:
+                self._vouched_before_erased = self.report.vouched_for
+            if not self._erased.expect(self.hash, seq, digest, body):
+                raise Broken(
+                    seq, f"Entry {seq} does not match its hash: it was edited, inserted or moved."
+                )
         try:
             head = head_of(body)
-            if head.get("format", VERSION) > WITH_REFERENCES:
+            if head.get("format", VERSION) > ERASED_FORMAT:
                 raise BadInput(f"Entry {seq} has a format that needs a newer statewatch.")
             self._reach(seq, digest)
-            if head["kind"] in ("checkpoint", "prune", "gap", "unreadable"):
+            if head["kind"] in ("checkpoint", "prune", "gap", "unreadable", "erasure"):
                 self._read(head["kind"], orjson.loads(body)["data"])
         except (ValueError, KeyError, TypeError):
             raise Broken(seq, f"Entry {seq} was not written by statewatch.") from None
@@ -93,6 +100,8 @@ class Walk:
     def finish(self, *, whole: bool) -> None:
         """`whole` says that no entry after the first is meant to be left out."""
         report = self.report
+        if (seq := self._erased.unrecorded()) is not None:
+            raise Broken(seq, f"Entry {seq} was edited: it looks erased, but no erasure follows.")
         if whole and (beyond := [seq for seq in self._given if seq > self.seq]):
             raise Broken(
                 self.seq + 1,
@@ -106,6 +115,8 @@ class Walk:
             report.notes.append(
                 f"{len(self._given)} given checkpoints prove nothing: their entries are {why}."
             )
+        if self._erased:
+            self._note_erasures()
         if self._dropped:
             report.notes.append(f"Sidecars reported {self._dropped} entries that they dropped.")
         if self._unreadable:
@@ -116,6 +127,18 @@ class Walk:
     def failed(self, broken: Broken) -> Report:
         self.report.problem, self.report.bad_entry = str(broken), broken.seq
         return self.report
+
+    def _note_erasures(self) -> None:
+        report = self.report
+        report.erased = len(self._erased)
+        report.notes.append(f"{report.erased:,} entries were erased, as the chain records.")
+        if (seq := self._erased.last_break(self._vouched_to)) is not None:
+            vouched_for = self._vouched_before_erased + self._vouched_to - seq
+            report.vouched_for = min(report.vouched_for, vouched_for)
+            report.notes.append(
+                f"The latest checkpoint is older than the erasure of entry {seq}, and so vouches "
+                "only for what follows that entry. Keep a new one."
+            )
 
     def _reach(self, seq: int, digest: bytes) -> None:
         self.seq, self.hash = seq, digest
@@ -144,6 +167,11 @@ class Walk:
             self._unreadable += 1
         elif kind == "gap":
             self._dropped += data["entries"]
+        elif kind == "erasure":
+            if (seq := self._erased.contradicted_by(self.seq, data)) is not None:
+                raise Broken(
+                    seq, f"Entry {seq} was edited: erasure {self.seq} did not leave it so."
+                )
         elif kind == "prune":
             self.pruned = (data["seq"], bytes.fromhex(data["hash"]))
         else:

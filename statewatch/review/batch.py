@@ -100,8 +100,9 @@ def record_answers(
     imported, tables = Imported(), reviews.watched_tables(connection)
     for answer in answers:
         run = reading.load_run(connection, answer.run_id)
-        if run is None:
-            unknown = f"names the run {answer.run_id[:130]!r}, which is not in the ledger."
+        if run is None or run.erased:  # an answer would bring its quotes back
+            why = "was erased" if run else "is not in the ledger"
+            unknown = f"names the run {answer.run_id[:130]!r}, which {why}."
             imported.problems.append(f"Line {answer.line} {unknown}")
             continue
         _, shortened = fit(parts(run, tables), max_characters)

@@ -75,6 +75,8 @@ class Reviewer:
         if not self._endpoint:
             raise Conflict("Review is off. Set review.url and review.model in the config.")
         run = await self._store.load_run(run_id)
+        if run and run.erased:
+            raise Conflict(f"Run {run_id} was erased, so there is nothing to review.")
         if not (run and run.messages):
             raise Conflict(
                 f"Run {run_id} has no dialogue to review. Give it with POST /v1/runs/ID/messages."
@@ -104,7 +106,7 @@ class Reviewer:
     async def _work_on(self, claim: ReviewClaim) -> None:
         try:
             run = await self._store.load_run(claim.run_id)
-            if run is None or run.has_settled_review:  # pruned, or reviewed another way
+            if run is None or run.erased or run.has_settled_review:  # gone, or reviewed since
                 await self._finish(claim, None)
             elif await self._finish(claim, review := await self._ask(run)):
                 self._announce(run, review)

@@ -47,6 +47,9 @@ class MemoryStore:
     async def resolutions_of(self, run_id: str) -> list[RunResolution]:
         return []
 
+    async def is_erased(self, run_id: str) -> bool:
+        return False
+
     async def count_commits(self, run_id: str) -> int:
         return 0
 

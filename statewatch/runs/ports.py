@@ -72,6 +72,9 @@ class Store(Protocol):
     async def resolutions_of(self, run_id: str) -> list[RunResolution]:
         """Oldest first. Raises Unavailable."""
 
+    async def is_erased(self, run_id: str) -> bool:
+        """Raises Unavailable."""
+
     async def count_commits(self, run_id: str) -> int:
         """How many of the run's commits it has entries for. Raises Unavailable."""
 

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections import OrderedDict
+from contextlib import suppress
 from typing import NamedTuple
 
-from statewatch.core.errors import Conflict, LimitExceeded, NotFound
+from statewatch.core.errors import Conflict, LimitExceeded, NotFound, Unavailable
 from statewatch.core.model import Run
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun, Phase
@@ -60,6 +61,7 @@ class Registry:
 
     async def ended(self, run_id: str) -> Run:
         """A run that is not live here. Raises NotFound, or Conflict if it is open elsewhere."""
+        await self._forget_if_erased(run_id)
         run = self._recent[run_id].run if run_id in self._recent else None
         if run is None and RUN_ID.fullmatch(run_id):
             run = await self._context.store.load_run(run_id)
@@ -73,6 +75,7 @@ class Registry:
         self, run_id: str, workflow: str | None, traceparent: str | None = None
     ) -> LiveRun | Run:
         """The run with this id, opened now if nobody has. It is live while writes count in it."""
+        await self._forget_if_erased(run_id)
         while opening := self._opening.get(run_id):
             await opening.wait()
         if live := self._live.get(run_id):
@@ -132,6 +135,12 @@ class Registry:
             sum(recent.bytes for recent in self._recent.values()) > _RECENT_BYTES
         ):
             self._recent.popitem(last=False)
+
+    async def _forget_if_erased(self, run_id: str) -> None:
+        """Or else it would be shown, and late work would bring it back into the ledger."""
+        with suppress(Unavailable):
+            if run_id in self._recent and await self._context.store.is_erased(run_id):
+                self._recent.pop(run_id, None)
 
     def _take_held_slot(self, live: LiveRun) -> None:
         most = self._context.settings.limits.held_transactions

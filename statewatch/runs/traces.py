@@ -70,6 +70,8 @@ class Traces(Listener):
         if live and live.conclusion:
             await asyncio.shield(live.conclusion)
         run = await self._registry.ended(run_id)
+        if run.erased:
+            return
         self._weave(run, calls, late=True)
         if self._registry.remembers(run):  # or else its redacted values are not known
             self._context.mask_dialogue(run)

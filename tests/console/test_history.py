@@ -42,6 +42,28 @@ def test_a_search_that_cannot_be_made_says_why(reader, record, cause):
     assert 'value="tickets"' in response.text
 
 
+def test_an_approver_erases_a_run_if_the_login_may(app, store, start_console, visit):
+    run = new_run("private", "secret", params={"who": "Zelda"})
+    store.open_run(run)
+    store.commit(run, decide(run, changes=[update(key=22)]))
+    store.note_end(end(run))
+    store.flush()
+    url = start_console(app, "--approver", "ann=ann-token-0123456789")
+    ann = visit(url).sign_in("ann-token-0123456789")
+    [page] = ann.links("/runs/private", "/erase/")
+    assert "may not erase" in ann.read(page)
+    assert ann.submit(page, reason="Asked").status_code == 400
+    app.sql("grant execute on function statewatch.erase to statewatch_ledger")
+    assert visit(url).submit(page, reason="Asked").status_code == 403
+    assert ann.submit(page, reason=" ").status_code == 400
+    assert "Zelda" in ann.read("/runs/private")
+
+    assert ann.submit(page, reason="Asked").status_code == 303
+    words = ann.read("/runs/private")
+    assert "erased by ann" in words and "update tickets 1 record" in words
+    assert "Zelda" not in words and "changed nothing" not in words
+
+
 def test_searches_are_downloaded(reader):
     def download(page):
         as_csv, as_json = (reader.get(link) for link in reader.links(page, f"{page}&download="))

@@ -49,7 +49,7 @@ def new_run(run_id=None, workflow="support", **fields):
 
 def new_call(run, tool="update_ticket", arguments=None, **fields):
     seq = len(run.calls) + 1
-    fields = {"outcome": "ok", "ended_at": now(), **fields}
+    fields = {"outcome": "ok", "started_at": now(), "ended_at": now(), **fields}
     run.calls.append(Call(f"c-{seq}", seq, tool, arguments or {"id": 20}, **fields))
     return run.calls[-1]
 

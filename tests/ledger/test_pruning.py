@@ -46,7 +46,9 @@ def test_an_open_run_stays_whole_and_one_that_is_cut_says_so(app, store, command
     store.open_run(still_open)
     store.note_end(end(early))
     store.flush()
-    assert prune(command, app, now()).json()["pruned"] == 1
+    pruned = prune(command, app, now()).json()
+    assert (pruned["pruned"], pruned["stopped"]["cause"]) == (1, "open_run")
+    assert f"{still_open.id!r} is still open" in pruned["stopped"]["message"]
     assert store.load_run(still_open.id).errors == ()
     assert store.load_run(early.id).errors == [PRUNED]
     assert verify(command, app)["ok"]
@@ -54,10 +56,24 @@ def test_an_open_run_stays_whole_and_one_that_is_cut_says_so(app, store, command
         assert list(reading.load_runs(connection)) == []
 
 
+def test_it_says_why_it_stopped(app, store, command):
+    def cause(moment):
+        return prune(command, app, moment, "--dry-run").json()["stopped"]["cause"]
+
+    store.record(new_run())
+    between, run = now(), new_run()
+    store.open_run(run)
+    during = now()
+    store.note_end(end(run))
+    store.flush()
+    assert list(map(cause, (between, during, now()))) == ["cutoff", "run_goes_on", "end"]
+
+
 def test_an_approval_goes_only_once_it_is_over(app, store, command):
     run = new_run(origin="transaction")
     [asked] = store.claim_approvals(run, decide(run, "held"), [need()])
-    assert prune(command, app, now()).json()["pruned"] == 0
+    pruned = prune(command, app, now()).json()
+    assert (pruned["pruned"], pruned["stopped"]["cause"]) == (0, "live_approval")
     with reading.connect(app.ledger_url) as connection:
         approvals.decide(connection, asked.id, approve=True, by="dana", reason=None)
         store.claim_approvals(run, decide(run, "held"), [need()])

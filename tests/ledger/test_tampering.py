@@ -67,12 +67,17 @@ def test_an_untouched_ledger_verifies(filled, command):
 
 
 def test_every_table_is_checked_or_holds_no_record(filled):
-    """The search index is no record: it is made anew from the entries."""
+    """The search index and the alarms are no records: they are made anew from the entries."""
     tables = filled.sql(
         "select distinct table_name from information_schema.role_table_grants "
         "where grantee = 'statewatch_ledger' and table_schema = 'statewatch'"
     )
-    for table in {name for (name,) in tables} - {"entry_terms", "seen_columns", "index_cursor"}:
+    for table in {name for (name,) in tables} - {
+        "entry_terms",
+        "seen_columns",
+        "index_cursor",
+        "alarms",
+    }:
         used = " where piece <> ''" if table == "reserve" else ""  # the rest of it is padding
         assert table in TABLES or not filled.sql(f"select 1 from statewatch.{table}{used}")
 

@@ -165,6 +165,29 @@ def test_its_silent_failures_are_in_the_queue(upgraded):
     assert silent and queued == silent
 
 
+def test_all_that_has_ended_can_be_erased(cluster, fresh):
+    app = restore_and_upgrade(cluster)
+    ended = [run for run in stored("runs.json") if run["ending"]]
+    assert ask_ledger(app, "history", "orders", "id=11", "--related")["changes"]
+    runs = [f"--run={run['id']}" for run in ended]
+    output("audit", "erase", *runs, "--reason=Asked", "--by=dana", "--ledger", app.owner_url)
+    last = entries((RELEASE / "export.jsonl").read_text())[-1]
+    checkpoint = f"--checkpoint={last['seq']}:{last['hash']}"
+    assert ask_ledger(app, "audit", "verify", *PUBLIC_KEY, checkpoint)["ok"]
+    left = [run for run in ask_ledger(app, "runs", "list") if run["erased"]]
+    assert [(run["id"], run["verdict"]) for run in left] == [(r["id"], r["verdict"]) for r in ended]
+    pages = ["/", "/overview", "/runs", "/blocked", "/approvals", "/reliability", "/chain"]
+    pages += [f"/approvals/{request['id']}" for request in stored("approvals.json")]
+    with console(app) as browser:
+        for page in pages:
+            assert "is damaged" not in browser.get(page).raise_for_status().text, page
+        for run in left:
+            decisions = [f"/decisions/{each['id']}?run={run['id']}" for each in run["decisions"]]
+            for page in [f"/runs/{run['id']}", *decisions]:
+                assert "was erased by" in browser.get(page).raise_for_status().text, page
+    app.drop()
+
+
 def test_the_export_verifies_without_a_database():
     export = RELEASE / "export.jsonl"
     report = json.loads(output("audit", "verify", export, *PUBLIC_KEY, "--json"))

@@ -60,7 +60,7 @@ def find_history(
     if pruned_until:
         history.notes.append(f"Entries before {pruned_until:%Y-%m-%d %H:%M:%S} UTC were pruned.")
     if erasures:
-        history.notes.append(f"Erased runs cannot be searched; there are {erasures:,} erasures.")
+        history.notes.append("Some runs were erased, and cannot be found by their records.")
     if losses:
         history.notes.append("Some entries were lost; `statewatch audit verify` counts them.")
     return history

@@ -1,0 +1,23 @@
+"""The page on which a run is erased."""
+
+import structlog
+
+from statewatch.console import pages
+from statewatch.console.browser import Form
+from statewatch.console.query import PageQuery
+from statewatch.console.rendering import link
+from statewatch.core.documents import Document
+from statewatch.ledger import erasing
+from statewatch.ledger.reading import SyncConnection
+from statewatch.ledger.remains import counts
+
+
+def page(connection: SyncConnection, query: PageQuery) -> Document:
+    run = pages.load(connection, query.id).run
+    return {"run": run, "counts": counts(run.changes), "may": erasing.may_erase(connection)}
+
+
+def erase(connection: SyncConnection, query: PageQuery, form: Form, name: str) -> str:
+    erasing.erase(connection, [query.id], by=name, reason=form.get("reason", ""))
+    structlog.get_logger().info("run erased", run=query.id, by=name)
+    return link("/runs", query.id)
