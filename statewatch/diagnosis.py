@@ -19,8 +19,12 @@ from statewatch.policy import load_policies
 from statewatch.policy.checking import check_against
 from statewatch.review.prompt import read_instructions
 from statewatch.review.reviewer import review_warning
+from statewatch.runs.feeds import refuse_what_needs_the_gate
+from statewatch.wal.checks import survey_as_sidecar
+from statewatch.wal.database import database_of
 
 _GATE_CONNECTIONS = 8  # the catalog's, three for rules, three of the watchman, and a tool server's
+_WAL_CONNECTIONS = 6  # the catalog's, three for rules, one for positions, and the stream
 
 
 @dataclass(frozen=True)
@@ -32,17 +36,18 @@ class Diagnosis:
 
 
 async def diagnose(settings: Settings) -> list[Diagnosis]:
-    database = ApplicationDatabase.of(settings, virtual_tables(settings))
+    database = database_of(settings, virtual_tables(settings))
+    examine_database = _gated_database if settings.has_gate else _watched_database
     try:
-        results, usable = await _database(database) if settings.database else ([], True)
-        results.append(await _ledger(settings, database if settings.database and usable else None))
+        results, usable = await examine_database(database) if settings.database else ([], True)
+        results.append(await _ledger(settings, database if settings.has_gate and usable else None))
         results.append(await _policies(settings, database if usable else None))
         return [*results, _review(settings)] if settings.review.url else results
     finally:
         await database.close()
 
 
-async def _database(database: ApplicationDatabase) -> tuple[list[Diagnosis], bool]:
+async def _gated_database(database: ApplicationDatabase) -> tuple[list[Diagnosis], bool]:
     """With whether `serve` would start on it."""
     try:
         if pooled := await checks.pooler_problems(database.own.url, "the database"):
@@ -65,14 +70,37 @@ async def _database(database: ApplicationDatabase) -> tuple[list[Diagnosis], boo
     except StatewatchError as error:
         return [Diagnosis("database", problems=[str(error)])], False
     rights = list(map(str, found.lacking_rights))
-    tables = f"{len(database.catalog.tables)} tables"
-    if found.excluded:
-        tables += f", and {found.excluded} left unwatched on purpose"
+    tables = _tables(len(database.catalog.tables), found.excluded)
     return [
         reached,
         Diagnosis("role", "gated, and unable to switch capture off", rights),
         Diagnosis("capture", tables, found.lacking_capture),
     ], True
+
+
+async def _watched_database(database: ApplicationDatabase) -> tuple[list[Diagnosis], bool]:
+    """With whether its tables could be read."""
+    try:
+        troubles = await checks.pooler_problems(database.own.url, "the database")
+        async with database.own.use() as connection:
+            cursor = await connection.execute("select current_database(), session_user")
+            [(name, role)] = await cursor.fetchall()
+            troubles += await checks.limit_problems(connection, _WAL_CONNECTIONS)
+        found = await asyncio.to_thread(survey_as_sidecar, database.own.url)
+        await database.load(always=True)
+    except StatewatchError as error:
+        return [Diagnosis("database", problems=[str(error)])], False
+    tables = _tables(found.watched, found.excluded)
+    return [
+        Diagnosis("database", f"{name} as {role}", list(map(str, [*troubles, *found.server]))),
+        Diagnosis("role", "may read the WAL and the tables", *found.role.texts()),
+        Diagnosis("capture", tables, *found.tables.texts()),
+    ], True
+
+
+def _tables(watched: int, excluded: int) -> str:
+    others = f", and {excluded} left unwatched on purpose" if excluded else ""
+    return f"{watched} tables{others}"
 
 
 async def _gate_login_problems(database: ApplicationDatabase) -> list[str]:
@@ -96,9 +124,9 @@ def _survey(database: ApplicationDatabase, role: str) -> Survey:
 
 
 async def _ledger(settings: Settings, database: ApplicationDatabase | None) -> Diagnosis:
-    url = settings.ledger.get_secret_value()
+    url, gated = settings.ledger.get_secret_value(), database.own if database else None
     try:
-        problems = await checks.ledger_problems(url, database.own if database else None)
+        problems = await checks.ledger_problems(url, gated, is_apart=not settings.has_gate)
         problems = problems or await examine(url, settings.limits.lease_seconds)
     except (StatewatchError, psycopg.Error) as error:
         return Diagnosis("ledger", problems=[str(error)])
@@ -118,6 +146,8 @@ def _review(settings: Settings) -> Diagnosis:
 async def _policies(settings: Settings, database: ApplicationDatabase | None) -> Diagnosis:
     try:
         policies = load_policies(settings.policies, settings.limits.policy_bytes)
+        if settings.capture == "wal":
+            refuse_what_needs_the_gate(policies)
     except StatewatchError as error:
         return Diagnosis("policies", problems=str(error).splitlines())
     if not policies.policies:

@@ -16,7 +16,6 @@ from statewatch.config.settings import Address, Settings
 from statewatch.core.errors import BadInput, Unavailable
 from statewatch.core.redaction import Redaction
 from statewatch.database import checks
-from statewatch.database.application import ApplicationDatabase
 from statewatch.gate.held import HeldBackend
 from statewatch.gate.server import Gate
 from statewatch.gate.services import Services
@@ -30,7 +29,7 @@ from statewatch.policy.checking import vet
 from statewatch.review.reviewer import Reviewer, review_warning
 from statewatch.runs import upkeep
 from statewatch.runs.context import Context
-from statewatch.runs.feeds import NEEDS_GATE, refuse_what_needs_the_gate
+from statewatch.runs.feeds import refuse_what_needs_the_gate
 from statewatch.runs.ports import Listener
 from statewatch.runs.service import Runs
 from statewatch.telemetry.endpoint import MetricsEndpoint
@@ -39,7 +38,7 @@ from statewatch.telemetry.logs import LogListener
 from statewatch.telemetry.metrics import Metrics
 from statewatch.telemetry.queues import QueueMetrics
 from statewatch.telemetry.traces import trace_listener
-from statewatch.wal.database import WatchedDatabase
+from statewatch.wal.database import WatchedDatabase, database_of
 from statewatch.wal.feed import WalFeed
 
 log = structlog.get_logger()
@@ -56,7 +55,7 @@ class Sidecar:
         policies = self._watcher.poll() or PolicySet()
         self._stale = False
         self._store = LedgerStore(settings, self._redaction)
-        self._database = _database_of(settings)
+        self._database = database_of(settings, virtual_tables(settings))
         self._context = Context(
             settings, self._store, self._database, self._redaction, (), policies
         )
@@ -161,7 +160,7 @@ class Sidecar:
         gated = self._database.own if self._settings.has_gate else None
         problems = await checks.database_problems(gated) if gated else []
         ledger = self._settings.ledger.get_secret_value()
-        problems = problems or await checks.ledger_problems(ledger, gated)
+        problems = problems or await checks.ledger_problems(ledger, gated, is_apart=not gated)
         if problems:
             raise BadInput("\n".join(map(str, problems)))
         await self._database.load(always=True)
@@ -248,17 +247,6 @@ class Sidecar:
                     log.exception("a background job failed, and will run again")
 
         stack.callback(asyncio.create_task(repeat()).cancel)
-
-
-def _database_of(settings: Settings) -> ApplicationDatabase:
-    virtual = virtual_tables(settings)
-    if settings.capture == "gate":
-        return ApplicationDatabase.of(settings, virtual)
-    if settings.database is None:
-        raise BadInput("`capture: wal` needs --database, as the role that reads the WAL.")
-    if settings.unattributed == "block":
-        raise BadInput(f"`unattributed: block` {NEEDS_GATE}.")
-    return WatchedDatabase(settings.database.get_secret_value(), virtual, settings.limits)
 
 
 def redaction_of(settings: Settings) -> Redaction:

@@ -7,7 +7,8 @@ from typing import Any
 import typer
 
 from statewatch.database.connections import SyncConnection
-from statewatch.database.install import Plan, role_exists
+from statewatch.database.install import Plan
+from statewatch.database.logins import role_exists
 from statewatch.database.schema import LEDGER_ROLE
 from statewatch.database.stages import Name, NewRole, StageEvent, statement
 from statewatch.database.survey import survey

@@ -1,8 +1,11 @@
 """`statewatch doctor`."""
 
+from typing import Annotated
+
 import typer
 
 from statewatch.cli._shared import (
+    Capture,
     ConfigOption,
     GatedDatabaseOption,
     JsonOption,
@@ -20,6 +23,7 @@ def doctor(
     config: ConfigOption = None,
     database: GatedDatabaseOption = None,
     ledger: SidecarLedger = None,
+    capture: Annotated[Capture | None, typer.Option(help="As for serve.")] = None,
     policies: PoliciesOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -32,7 +36,8 @@ def doctor(
     from statewatch.config.loading import load_settings
     from statewatch.diagnosis import diagnose
 
-    settings = load_settings(config, {"database": database, "ledger": ledger, "policies": policies})
+    flags = {"database": database, "ledger": ledger, "policies": policies}
+    settings = load_settings(config, flags | {"capture": capture and capture.value})
     results = asyncio.run(diagnose(settings))
     healthy = not any(result.problems for result in results)
     if as_json:

@@ -44,6 +44,7 @@ union all
 select 'DATABASE', quote_ident(datname), datconnlimit from pg_database, pg_roles
 where datname = current_database() and rolname = session_user and not rolsuper
 """
+_INIT_LEDGER = "As that database's owner, run: statewatch init --ledger-only --database OWNER_URL"
 _LOST_RIGHTS = "The schema statewatch lacks its grants, as after a restore without them."
 
 
@@ -131,8 +132,11 @@ async def limit_problems(connection: Connection, needed: int) -> list[SetupProbl
     ]
 
 
-async def ledger_problems(url: str, application: OwnConnection | None) -> list[SetupProblem]:
-    """Raises Unavailable. `application` is given once it is known to be set up."""
+async def ledger_problems(
+    url: str, application: OwnConnection | None, *, is_apart: bool
+) -> list[SetupProblem]:
+    """Raises Unavailable. A gated `application` is given once it is known to be set up."""
+    init = _INIT_LEDGER if is_apart else init_command("ROLE")
     if pooled := await pooler_problems(url, "the ledger"):
         return pooled
     same = "A change and its record are one transaction: give --ledger the database of --database."
@@ -140,9 +144,9 @@ async def ledger_problems(url: str, application: OwnConnection | None) -> list[S
         installed = await _rows(ledger, _INSTALLED)
         if not installed:
             cause = f"There is no ledger in database {ledger.info.dbname}."
-            return [SetupProblem(cause, same if application else init_command("ROLE"))]
+            return [SetupProblem(cause, same if application else init)]
         if installed == [(False,)]:
-            return [SetupProblem(_LOST_RIGHTS, init_command("ROLE"))]
+            return [SetupProblem(_LOST_RIGHTS, init)]
         [(user, writable)] = await _rows(
             ledger,
             "select session_user, "
@@ -151,7 +155,7 @@ async def ledger_problems(url: str, application: OwnConnection | None) -> list[S
         if not writable:
             cause = f"The role {user} cannot write the ledger."
             fix = "Give --ledger the login statewatch_ledger."
-            return [SetupProblem(cause, init_command("ROLE") if user == LEDGER_ROLE else fix)]
+            return [SetupProblem(cause, init if user == LEDGER_ROLE else fix)]
         if application is None:
             return []
         # An advisory lock is seen in its own database and nowhere else.

@@ -59,6 +59,8 @@ def unreachable(error: psycopg.Error, what: str) -> Unavailable:
     fix = "Check its URL, and that PostgreSQL is running."
     if re.search(r"authentication failed|no password supplied|role .* does not exist", cause):
         fix = "Check the user and password in its URL. `statewatch init` creates a sidecar's roles."
+    elif "pg_hba.conf" in cause:
+        fix = "In pg_hba.conf the role needs a line for the database itself, also to read the WAL."
     elif re.search(r"too many connections for (role|database)", cause):
         fix = "Raise its CONNECTION LIMIT, or end some of its sessions."
     return Unavailable(f"Cannot connect to {what}: {cause}. {fix}")

@@ -4,11 +4,10 @@ A plan starts from what the database holds, and each stage leaves a sound state:
 reached yet has no capture, which the gate notices. So `init` can stop anywhere and be run again.
 """
 
-import secrets
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import psycopg
 
@@ -17,6 +16,7 @@ from statewatch.database import reading_role, schema, watching
 from statewatch.database.cautions import cautions
 from statewatch.database.connections import SyncConnection, connect
 from statewatch.database.inventory import InventoryItem, read_inventory
+from statewatch.database.logins import connect_grants, missing_role, takes_no_hashes
 from statewatch.database.schema import LEDGER_ROLE, SchemaState
 from statewatch.database.selection import TableChoice, TableGlob, glob_for
 from statewatch.database.stages import (
@@ -151,7 +151,7 @@ def plan_ledger(connection: SyncConnection, password: str | None) -> Plan:
             missing_role(connection, LEDGER_ROLE, password),
         )
         return Plan(
-            opening=_schema_stages(state, [], ledger, _admitting(connection, LEDGER_ROLE)),
+            opening=schema.stages_due(state, [], ledger, connect_grants(connection, LEDGER_ROLE)),
             migrations=state.due,
             plain_passwords=takes_no_hashes(connection),
         )
@@ -201,7 +201,7 @@ class _Planner:
         self._notes += reading_role.reader_cautions(self._connection)
         gating = self._gating(choice, managed, is_new=bool(agent))
         return Plan(
-            opening=_schema_stages(self._state, agent, ledger, gating),
+            opening=schema.stages_due(self._state, agent, ledger, gating),
             tables=[stage for _, stage in triggers],
             closing=[*grants, *reading_role.preparing_stages(self._connection, self._role)],
             choice=choice,
@@ -221,7 +221,7 @@ class _Planner:
             statements.append(statement("delete from statewatch.granted where role = {};", role))
         if self._connection.execute(_GUARD_IS_OFF).rowcount:
             statements.append("alter table statewatch.unjudged enable always trigger commit_guard;")
-        return [*statements, *_admitting(self._connection, role, LEDGER_ROLE)]
+        return [*statements, *connect_grants(self._connection, role, LEDGER_ROLE)]
 
     def _earlier_choice(self) -> tuple[TableChoice, bool]:
         """What an earlier `init` was told, and whether it created the role."""
@@ -268,40 +268,6 @@ class _Planner:
         ]
 
 
-def _schema_stages(
-    state: SchemaState, agent: list[NewRole], ledger: list[NewRole], gating: list[str]
-) -> list[Stage]:
-    """They create the roles, and the schema statewatch or what is new in it."""
-    if newer := sorted(set(state.applied or ()) - set(schema.migrations())):
-        raise BadInput(
-            f"A newer statewatch set up this database (migration {newer[0]}). Upgrade this one."
-        )
-    label = "the schema statewatch"
-    rights = schema.public_rights(has_new_objects=bool(state.due) or state.lost_its_rights)
-    if state.applied is None:
-        statements = schema.creation(state.keeper)
-        for name in state.due:
-            statements += schema.migration(name, state.keeper)
-        return [Stage(label, [*statements, *gating, rights], agent + ledger)]
-    # Sidecars are using these tables, so each migration lets go of its locks before the next.
-    stages = [Stage(name, [*schema.migration(name, state.keeper), rights]) for name in state.due]
-    stages.append(Stage(label, [*gating, rights, *schema.ledger_rights()], agent))
-    forget = ["delete from statewatch.granted;"] if state.lost_its_rights else []
-    first = stages[0]
-    stages[0] = replace(
-        first, statements=[*forget, *first.statements], roles=[*first.roles, *ledger]
-    )
-    return stages
-
-
-def _admitting(connection: SyncConnection, *roles: str) -> list[str]:
-    [(database,)] = connection.execute("select current_database()")
-    return [
-        statement("grant connect on database {} to {};", Name(database), Name(role))
-        for role in roles
-    ]
-
-
 def choose(
     connection: SyncConnection,
     inventory: Sequence[InventoryItem],
@@ -328,24 +294,6 @@ def choose(
             "application's schemas with --schema."
         )
     return choice
-
-
-def missing_role(connection: SyncConnection, name: str, given: str | None) -> list[NewRole]:
-    if role_exists(connection, name):
-        return []
-    password = given or secrets.token_urlsafe(24)
-    verifier = connection.pgconn.encrypt_password(
-        password.encode(errors="surrogateescape"), name.encode(), b"scram-sha-256"
-    )
-    return [NewRole(name, password, not given, verifier.decode())]
-
-
-def role_exists(connection: SyncConnection, name: str) -> bool:
-    return bool(connection.execute("select from pg_roles where rolname = %s", [name]).rowcount)
-
-
-def takes_no_hashes(connection: SyncConnection) -> bool:
-    return role_exists(connection, "neon_superuser")
 
 
 def existing_schemas(connection: SyncConnection) -> set[str]:

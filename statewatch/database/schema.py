@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import psycopg
 
 from statewatch.core.errors import BadInput
 from statewatch.database.connections import SyncConnection
-from statewatch.database.stages import Name, statement
+from statewatch.database.stages import Name, NewRole, Stage, statement
 
 LEDGER_ROLE = "statewatch_ledger"
 
@@ -127,3 +128,29 @@ def _as_role(keeper: str, *statements: str) -> list[str]:
         *statements,
         "set local role to default;",
     ]
+
+
+def stages_due(
+    state: SchemaState, agent: list[NewRole], ledger: list[NewRole], gating: list[str]
+) -> list[Stage]:
+    """They create the roles, and the schema statewatch or what is new in it."""
+    if newer := sorted(set(state.applied or ()) - set(migrations())):
+        raise BadInput(
+            f"A newer statewatch set up this database (migration {newer[0]}). Upgrade this one."
+        )
+    label = "the schema statewatch"
+    rights = public_rights(has_new_objects=bool(state.due) or state.lost_its_rights)
+    if state.applied is None:
+        statements = creation(state.keeper)
+        for name in state.due:
+            statements += migration(name, state.keeper)
+        return [Stage(label, [*statements, *gating, rights], agent + ledger)]
+    # Sidecars are using these tables, so each migration lets go of its locks before the next.
+    stages = [Stage(name, [*migration(name, state.keeper), rights]) for name in state.due]
+    stages.append(Stage(label, [*gating, rights, *ledger_rights()], agent))
+    forget = ["delete from statewatch.granted;"] if state.lost_its_rights else []
+    first = stages[0]
+    stages[0] = replace(
+        first, statements=[*forget, *first.statements], roles=[*first.roles, *ledger]
+    )
+    return stages

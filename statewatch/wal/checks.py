@@ -8,7 +8,12 @@ from typing import NamedTuple
 import psycopg
 from psycopg import pq
 
-from statewatch.database.connections import SyncConnection, connection_options, unreachable
+from statewatch.database.connections import (
+    SyncConnection,
+    connect,
+    connection_options,
+    query_failed,
+)
 from statewatch.database.inventory import InventoryItem, read_inventory
 from statewatch.database.powers import SetupProblem
 from statewatch.database.selection import TableChoice, glob_for
@@ -30,7 +35,18 @@ select c.oid::bigint,
         and (relforcerowsecurity or not pg_has_role(r.oid, relowner, 'usage')),
     has_any_column_privilege(r.oid, c.oid, 'insert, update')
         or has_table_privilege(r.oid, c.oid, 'delete, truncate')
-from pg_class c, pg_roles r where rolname = %s and c.oid = any (%s::oid[])
+from pg_class c, pg_roles r where rolname = %s and c.oid = any (%s::oid[]) order by relname
+"""
+# Anybody may call these, unless a DBA has revoked that.
+_DENIED_FUNCTIONS = """
+select p.oid::regprocedure::text from pg_proc p, pg_roles r
+where rolname = %s and pronamespace = 'pg_catalog'::regnamespace
+    and proname in (
+        'pg_current_wal_insert_lsn', 'pg_current_wal_flush_lsn', 'pg_current_snapshot',
+        'pg_logical_emit_message'
+    )
+    and not has_function_privilege(r.oid, p.oid, 'execute')
+order by 1
 """
 _SHOWN_NAMES = 5
 
@@ -96,6 +112,9 @@ class Assessment(NamedTuple):
     problems: list[SetupProblem]
     warnings: list[SetupProblem]  # of what may be meant
 
+    def texts(self) -> tuple[list[str], list[str]]:
+        return list(map(str, self.problems)), list(map(str, self.warnings))
+
 
 class WalSurvey(NamedTuple):
     watched: int  # tables, without their partitions
@@ -126,6 +145,7 @@ def survey_wal(connection: SyncConnection, role: str) -> WalSurvey:
         tables = _assessment(_remarks_on_tables(inventory, traits, choice), role)
         if not may_replicate(connection, role):
             rights.problems.insert(0, _replication_problem(connection, role))
+        rights.problems.extend(_function_problems(connection, role))
         if not (publication and publication.sends_everything):
             state = "does not send every change as it is" if publication else "does not exist"
             cause = f"The publication {PUBLICATION} {state} in database {connection.info.dbname}."
@@ -142,7 +162,20 @@ def survey_wal(connection: SyncConnection, role: str) -> WalSurvey:
         )
 
 
-def login_problems(url: str) -> list[SetupProblem]:
+def survey_as_sidecar(url: str) -> WalSurvey:
+    """Raises Unavailable. It also tries the login, once nothing else is in the way of that."""
+    with connect(url) as connection:
+        try:
+            [(role,)] = connection.execute("select session_user")
+            found = survey_wal(connection, role)
+            if not found.server and may_replicate(connection, role):
+                found.role.problems.extend(_login_problems(url))
+        except psycopg.Error as error:
+            raise query_failed(error) from None
+    return found
+
+
+def _login_problems(url: str) -> list[SetupProblem]:
     """Logs in as the stream does, which a pooler or a proxy may refuse where a query passes."""
     try:
         with psycopg.connect(replication="database", **connection_options(url)) as connection:
@@ -150,12 +183,9 @@ def login_problems(url: str) -> list[SetupProblem]:
                 return []
         cause = "The connection takes no replication commands."
     except psycopg.Error as error:
-        cause = str(unreachable(error, "the database for replication")).partition(" Check ")[0]
-    fix = (
-        "Connect directly, not through a pooler. In pg_hba.conf, the role needs a line for the "
-        "database itself: the word `replication` there is for physical standbys."
-    )
-    return [SetupProblem(cause, fix)]
+        first_line = str(error).partition("\n")[0]
+        cause = f"The login for replication commands failed: {first_line}."
+    return [SetupProblem(cause, "Connect directly: a pooler or a proxy may not carry those.")]
 
 
 def _server_problems(connection: SyncConnection) -> list[SetupProblem]:
@@ -188,6 +218,13 @@ def _replication_problem(connection: SyncConnection, role: str) -> SetupProblem:
         + replication_grant(connection, role)
     )
     return SetupProblem(f"The role {role} may not read the WAL.", fix)
+
+
+def _function_problems(connection: SyncConnection, role: str) -> list[SetupProblem]:
+    denied = ", ".join(name for (name,) in connection.execute(_DENIED_FUNCTIONS, [role]))
+    cause = f"The role {role} cannot tell how far the WAL has got."
+    grant = f"GRANT EXECUTE ON FUNCTION {denied} TO " + statement("{};", Name(role))
+    return [SetupProblem(cause, f"Ask a DBA to run: {grant}")] if denied else []
 
 
 def _remarks_on_rights(

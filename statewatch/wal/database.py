@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from statewatch.config.settings import Limits
-from statewatch.core.errors import Unavailable
+from statewatch.config.settings import Limits, Settings
+from statewatch.core.errors import BadInput, Unavailable
 from statewatch.core.records import Table
 from statewatch.database.application import CATALOG_VERSION, ApplicationDatabase
 from statewatch.database.catalog import catalog_of, read_relations
@@ -15,6 +15,7 @@ from statewatch.database.lines import Patience
 from statewatch.database.own import OwnConnection
 from statewatch.database.reader import read_dialect
 from statewatch.database.selection import TableChoice
+from statewatch.runs.feeds import NEEDS_GATE
 from statewatch.wal.publication import PUBLICATION, Setup
 
 _ANSWER_SECONDS = 10
@@ -137,6 +138,17 @@ class WatchedDatabase(ApplicationDatabase):
     async def close(self) -> None:
         await self._clock.close()
         await super().close()
+
+
+def database_of(settings: Settings, virtual: Sequence[Table]) -> ApplicationDatabase:
+    """For either kind of capture. Raises BadInput."""
+    if settings.capture == "gate":
+        return ApplicationDatabase.of(settings, virtual)
+    if settings.database is None:
+        raise BadInput("`capture: wal` needs --database, as the role that reads the WAL.")
+    if settings.unattributed == "block":
+        raise BadInput(f"`unattributed: block` {NEEDS_GATE}.")
+    return WatchedDatabase(settings.database.get_secret_value(), virtual, settings.limits)
 
 
 def _choice(comment: str | None, published: Sequence[Table]) -> TableChoice:

@@ -12,6 +12,7 @@ from statewatch.database import install as shared
 from statewatch.database.connections import SyncConnection
 from statewatch.database.install import Installation, Plan
 from statewatch.database.inventory import InventoryItem, read_inventory
+from statewatch.database.logins import missing_role, role_exists, takes_no_hashes
 from statewatch.database.selection import TableChoice
 from statewatch.database.stages import Name, NewRole, Stage, TableLock, reading, statement
 from statewatch.wal import role as watcher
@@ -79,7 +80,7 @@ class _PublicationPlanner:
                 f"This database is set up for the role {self._earlier.role}. Give --role that one."
             )
         self._altered = alterations(publication, self._inventory)
-        self._role_exists = shared.role_exists(connection, role)
+        self._role_exists = role_exists(connection, role)
         self._readable = {oid for (oid,) in connection.execute(_READABLE, [role])}
         self._notes: list[str] = []
         # What the plan comes to:
@@ -98,7 +99,7 @@ class _PublicationPlanner:
             [glob for glob in earlier.globs if glob.flag == "no-grant" or not wanted.reset],
         )
         choice = shared.choose(connection, self._inventory, kept, wanted, self._notes)
-        new_roles = shared.missing_role(connection, self._role, wanted.role_password)
+        new_roles = missing_role(connection, self._role, wanted.role_password)
         tables = self._table_stages(choice)
         withdrawn, added = self._parent_stages(choice)
         setup = self._earlier.model_copy(
@@ -125,7 +126,7 @@ class _PublicationPlanner:
             closing=added,
             choice=choice,
             notes=[*self._notes, *cautions(connection, self._becoming_full)],
-            plain_passwords=shared.takes_no_hashes(connection),
+            plain_passwords=takes_no_hashes(connection),
             refusal=self._refusal(),
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from statewatch.database.connections import SyncConnection
-from statewatch.database.install import role_exists
+from statewatch.database.logins import role_exists
 from statewatch.database.stages import Name, statement
 from statewatch.wal.publication import Setup
 

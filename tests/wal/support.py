@@ -4,6 +4,14 @@ from statewatch.database import install as shared
 from statewatch.wal import install as wal
 from tests.database.support import run_sql
 from tests.support.application import PASSWORD, Application
+from tests.support.sidecar import statewatch
+
+
+def init(app, *flags, url=None, code=0):
+    arguments = ["--capture", "wal", "--database", url or app.owner_url, "--role", app.role]
+    done = statewatch("init", *arguments, *flags, env={"STATEWATCH_ROLE_PASSWORD": PASSWORD})
+    assert done.returncode == code, done.stderr
+    return done
 
 
 class WatchedApplication(Application):
@@ -24,6 +32,9 @@ class WatchedApplication(Application):
         """`init --capture wal`, and the DBA's part. `choice` has fields of an `Installation`."""
         wanted = shared.Installation(self.role, self.schemas, role_password=PASSWORD, **choice)
         wal.install(self.owner_url, wanted)
+        self.let_replicate()
+
+    def let_replicate(self):
         run_sql(self.superuser_url, f"alter role {self.role} replication")
 
     def install_ledger(self):

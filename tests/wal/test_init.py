@@ -12,6 +12,7 @@ import pytest
 from tests.database.support import EVENTS, TICKETS, program, run_sql
 from tests.support.application import PASSWORD
 from tests.support.sidecar import statewatch
+from tests.wal.support import init
 
 pytestmark = pytest.mark.by_version
 
@@ -38,13 +39,6 @@ FIRST_COLUMNS = """
 select attrelid::regclass::text, attname from pg_attribute join pg_class c on c.oid = attrelid
 where attnum = 1 and relkind = 'r' and relnamespace = 'public'::regnamespace
 """
-
-
-def init(app, *flags, url=None, code=0):
-    arguments = ["--capture", "wal", "--database", url or app.owner_url, "--role", app.role]
-    done = statewatch("init", *arguments, *flags, env={"STATEWATCH_ROLE_PASSWORD": PASSWORD})
-    assert done.returncode == code, done.stderr
-    return done
 
 
 def published(app):
