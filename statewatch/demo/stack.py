@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,11 @@ from psycopg.sql import SQL, Identifier
 
 from statewatch.core.errors import Unavailable
 from statewatch.database.cluster import STOP_SIGNALS, Cluster, uninterrupted
-from statewatch.database.install import Installation, install
+from statewatch.database.install import Installation, apply, install, plan_ledger, session
+from statewatch.wal import install as wal
 
 ANY_PORT = "127.0.0.1:0"
+WAL_SETTINGS = {"wal_level": "logical", "max_replication_slots": "20", "max_wal_senders": "20"}
 Entry = dict[str, Any]
 
 
@@ -31,15 +34,16 @@ class DemoDatabase:
     name: str
     superuser_url: str
     owner_url: str
-    agent_url: str
+    agent_url: str  # as the sidecar's role
     ledger_url: str
+    capture: str = "gate"
 
 
 @dataclass(frozen=True)
 class DemoSidecar:
     process: "DemoProcess"
     url: str
-    gate_url: str
+    gate_url: str | None  # it has none if it reads the WAL
     metrics_url: str
 
     def scrape(self) -> str:
@@ -108,23 +112,25 @@ class Stack:
                 SQL("create role owner login createrole password {}").format(self._password)
             )
 
-    def create_database(self, name: str, schema_sql: str) -> DemoDatabase:
+    def create_database(self, name: str, schema_sql: str, capture: str = "gate") -> DemoDatabase:
         """Make the application's tables, then do what `statewatch init` does."""
-        role = f"{name}_agent"
+        role, password = f"{name}_agent", self._password
+        ledger_name = f"{name}_ledger" if capture == "wal" else name
+        url = partial(self._cluster.url, password=password)
         with psycopg.connect(self._cluster.url(), autocommit=True) as admin:
-            admin.execute(SQL("create database {} owner owner").format(Identifier(name)))
-        logins = ("owner", role, "statewatch_ledger")
-        urls = [self._cluster.url(name, login, self._password) for login in logins]
-        database = DemoDatabase(name, self._cluster.url(name), *urls)
+            for each in {name, ledger_name}:
+                admin.execute(SQL("create database {} owner owner").format(Identifier(each)))
+        urls = url(name, "owner"), url(name, role), url(ledger_name, "statewatch_ledger")
+        database = DemoDatabase(name, self._cluster.url(name), *urls, capture)
         with psycopg.connect(database.owner_url) as owner:
             owner.execute(schema_sql.encode())
-        wanted = Installation(
-            role=role,
-            schemas=("public",),
-            role_password=self._password,
-            ledger_password=self._password,
-        )
-        install(database.owner_url, wanted)
+        wanted = Installation(role, ("public",), role_password=password, ledger_password=password)
+        if capture == "wal":
+            wal.install(database.superuser_url, wanted)  # who may let the role replicate
+            with session(url(ledger_name, "owner")) as connection:
+                apply(connection, plan_ledger(connection, password))
+        else:
+            install(database.owner_url, wanted)
         return database
 
     def spawn(
@@ -144,25 +150,28 @@ class Stack:
         """Start `statewatch serve`. `config` holds keys of statewatch.yaml."""
         name = f"{database.name}-sidecar"
         config |= {"database": database.agent_url, "ledger": database.ledger_url}
-        config |= dict.fromkeys(("pg_listen", "http_listen", "metrics_listen"), ANY_PORT)
+        config |= {"http_listen": ANY_PORT, "metrics_listen": ANY_PORT}
+        config |= {"capture": "wal"} if database.capture == "wal" else {"pg_listen": ANY_PORT}
         path = self.folder / f"{name}.yaml"
         path.write_text(json.dumps(config, default=str, ensure_ascii=False), encoding="utf-8")
         process = self.spawn(name, "-m", "statewatch", "serve", "--config", str(path))
         ready = process.wait_for("ready")
+        gate = ready.get("pg_listen")
         return DemoSidecar(
             process=process,
             url=f"http://{ready['http_listen']}",
-            gate_url=f"postgresql://{database.name}_agent@{ready['pg_listen']}/{database.name}",
+            gate_url=gate and f"postgresql://{database.name}_agent@{gate}/{database.name}",
             metrics_url=f"http://{ready['metrics_listen']}/metrics",
         )
 
 
 @contextmanager
-def private_stack() -> Iterator[Stack]:
+def private_stack(capture: str = "gate") -> Iterator[Stack]:
     """Leaving the block, also by Ctrl-C, stops every process and removes every file."""
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="statewatch-"))
-        yield Stack(cleanup.enter_context(Cluster()), Path(folder), cleanup)
+        cluster = cleanup.enter_context(Cluster(WAL_SETTINGS if capture == "wal" else {}))
+        yield Stack(cluster, Path(folder), cleanup)
 
 
 def own_the_process() -> None:

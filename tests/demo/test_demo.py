@@ -69,6 +69,27 @@ def test_it_shows_each_kind_and_a_block_whatever_the_environment_says(scratch):
     assert leftovers(scratch) == []
 
 
+def test_from_the_wal_it_shows_each_kind_and_leaves_a_persons_change_alone(scratch):
+    done = statewatch("demo", "--capture", "wal", env={"TMPDIR": str(scratch)})
+    assert (done.returncode, done.stderr) == (0, "")
+    failures = [f"SILENT FAILURE: {kind}" for kind in ("wrong", "missing", "extra", "missing")]
+    assert re.findall(r"verdict +(.*\S)", done.stdout) == ["PASS", *failures, "PASS"]
+    assert re.findall(r"saved +(\w+ \d+)", done.stdout.partition("6. ")[2]) == ["tickets 13"]
+    assert leftovers(scratch) == []
+
+
+@pytest.mark.long
+def test_keep_serves_what_the_wal_showed(scratch, tmp_path):
+    output = tmp_path / "output"
+    with started(scratch, output, "--keep", "--capture", "wal") as process:
+        eventually(lambda: "audit verify" in output.read_text() or process.poll() is not None, 200)
+        console = re.search(r"^  console +(\S+)", output.read_text(), re.M)[1].rstrip("/")
+        assert "cancellation" in httpx.get(f"{console}/runs", trust_env=False, timeout=60).text
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+    assert leftovers(scratch) == []
+
+
 @pytest.mark.long
 def test_ctrl_c_during_start_up_leaves_nothing(scratch, tmp_path):
     with started(scratch, tmp_path / "output") as process:
