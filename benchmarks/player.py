@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from statewatch.runs.opening import RUN_ID
 
 KINDS = ("wrong", "missing", "extra")
 FIGURES = ("pass", "fail", "silent", *KINDS)
+_TAG = "select pg_logical_emit_message(true, 'statewatch', %s::text)"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Options:
     policies: Sequence[Path] = ()  # judge by these instead of each task's `expect`
     workflow: str | None = None  # the domain's name when left out
     params: Mapping[str, Any] = field(default_factory=dict)  # besides each task's own
+    capture: str = "gate"  # with `wal`, the owner writes, and tags each transaction
     dialogue: bool = False  # give each run its recorded messages
     # Makes a task's intents of its `expect`. Each run is finished with them.
     intents: Callable[[Sequence[Document]], list[Document]] | None = None
@@ -76,28 +78,29 @@ class DomainReplay:
 
 
 class Player:
-    """Plays the agent and its tools: calls through the run API, writes over one gate connection."""
+    """Plays the agent and its tools: calls through the run API, writes over one connection."""
 
     def __init__(self, replay: DomainReplay, options: Options) -> None:
         self._domain, self._options = replay.domain, options
         self._ids: set[str] = set()
         # httpx would cost more time than the sidecar does.
         self._http = http.client.HTTPConnection(replay.sidecar.url.removeprefix("http://"))
-        self._gate = psycopg.connect(replay.sidecar.gate_url, autocommit=True)
+        url = replay.sidecar.gate_url or replay.database.owner_url
+        self._writer = psycopg.connect(url, autocommit=True)
         self._admin = psycopg.connect(replay.database.superuser_url, autocommit=True)
         self.tables = Tables(self._admin, replay.domain)
 
     def close(self) -> None:
-        for connection in (self._http, self._gate, self._admin):
+        for connection in (self._http, self._writer, self._admin):
             connection.close()
 
     def play(self, task: Document, run: Document) -> Replayed:
-        path = "/v1/runs/" + self._post("/v1/runs", self._opening(task, run))["id"]
-        failures = [error for call in run["calls"] if (error := self._play_call(path, call))]
+        run_id = self._post("/v1/runs", self._opening(task, run))["id"]
+        failures = [error for call in run["calls"] if (error := self._play_call(run_id, call))]
         said = run.get("messages", []) if self._options.dialogue else []
         intents = self._options.intents(task["expect"]) if self._options.intents else None
         ending = {"ending": run["ending"], "messages": said, "intents": intents}
-        judged = self._post(f"{path}/finish", ending)
+        judged = self._post(f"/v1/runs/{run_id}/finish", ending)
         mismatches = [] if self._options.policies else failures + self._compare(task, run, judged)
         self.tables.undo(write for call in run["calls"] for write in call["writes"])
         return Replayed(run, judged, mismatches)
@@ -119,21 +122,22 @@ class Player:
             body |= {"mode": "enforce", "commit": "per_run"}
         return body
 
-    def _play_call(self, path: str, call: Document) -> str | None:
+    def _play_call(self, run_id: str, call: Document) -> str | None:
         """Returns the error that its SQL met, if any."""
+        path = f"/v1/runs/{run_id}"
         body = {"tool": call["tool"], "arguments": call.get("arguments")}
         started, error = self._post(f"{path}/calls", body), None
         if started["refusal"]:
             return f"{call['tool']} was refused: {started['refusal']}"
+        statements = list(map(write_statement, call["writes"]))
+        if statements and self._options.capture == "wal":
+            statements.insert(0, (_TAG, [run_id]))
         try:
-            if len(call["writes"]) == 1:
-                self._gate.execute(*write_statement(call["writes"][0]))
-            elif call["writes"]:
-                with self._gate.transaction():
-                    for write in call["writes"]:
-                        self._gate.execute(*write_statement(write))
+            with self._writer.transaction() if len(statements) > 1 else nullcontext():
+                for statement in statements:
+                    self._writer.execute(*statement)
         except psycopg.Error as failure:
-            if self._gate.broken:
+            if self._writer.broken:
                 raise
             error = f"{call['tool']} failed: {failure}"
         ending = {"is_error": call["is_error"] or bool(error), "error": error}
@@ -176,7 +180,7 @@ def replay(
 
     def play(number: int, domain: Domain) -> DomainReplay:
         with installing:  # roles belong to the whole cluster
-            database = stack.create_database(f"domain_{number}", domain.schema)
+            database = stack.create_database(f"domain_{number}", domain.schema, options.capture)
         policies = [path.resolve() for path in options.policies]
         workflows = [options.workflow] if options.intents else []  # no policy need name it
         sidecar = stack.serve(database, policies=policies, workflows=workflows)
@@ -192,7 +196,7 @@ def replay(
         result.scraped = _figures(sidecar.scrape())
         return result
 
-    with private_stack() as stack:
+    with private_stack(options.capture) as stack:
         with ThreadPoolExecutor(3) as pool:
             jobs = {pool.submit(play, *each): each[1] for each in enumerate(domains)}
             try:

@@ -1,6 +1,6 @@
 """Replay recorded runs through a real `statewatch serve`, and compare it with their labels.
 
-python -m benchmarks.replay FOLDER [--per-run] [--policies PATH] [--keep] [--json]
+python -m benchmarks.replay FOLDER [--per-run | --capture wal] [--policies PATH] [--keep] [--json]
 """
 
 import signal
@@ -19,6 +19,7 @@ if not __package__:  # started by its path
 
 from benchmarks.corpus import Document, read_corpus
 from benchmarks.player import FIGURES, DomainReplay, Options, mismatches, replay, totals
+from statewatch.cli._shared import Capture
 from statewatch.core import jsontext
 from statewatch.core.errors import BadInput, StatewatchError
 from statewatch.demo.stack import own_the_process
@@ -77,6 +78,9 @@ def main(
     per_run: Annotated[
         bool, typer.Option("--per-run", help="Enforce with commit: per_run, and check the tables.")
     ] = False,
+    capture: Annotated[
+        Capture, typer.Option(help="With wal, the owner writes, and tags each transaction.")
+    ] = Capture.GATE,
     policies: Annotated[
         list[Path] | None, typer.Option(help="Judge by these instead of each task's `expect`.")
     ] = None,
@@ -95,7 +99,10 @@ def main(
         raise BadInput(
             "--per-run applies to `expect`; with --policies, set `commit` in the policy."
         )
-    options = Options(per_run, policies or (), workflow, dict(p.split("=", 1) for p in param or ()))
+    if per_run and capture == Capture.WAL:
+        raise BadInput("--per-run holds a run's transaction, which takes the gate.")
+    params = dict(pair.split("=", 1) for pair in param or ())
+    options = Options(per_run, policies or (), workflow, params, capture.value)
     domains, errors = read_corpus(folder, skip or ()), Console(stderr=True)
     own_the_process()
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=errors) as bar:

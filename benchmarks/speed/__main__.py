@@ -4,12 +4,13 @@ import sys
 from benchmarks.speed import measures
 from benchmarks.speed.agents import Crowd, agents
 from benchmarks.speed.rig import private_rig
+from benchmarks.speed.wal import wal
 from statewatch.core.errors import StatewatchError
 from statewatch.demo.stack import own_the_process
 
 
 def main() -> None:
-    known = {measure.__name__: measure for measure in measures.ALL}
+    known = {measure.__name__: measure for measure in [*measures.ALL, wal]}
     known["agents"] = lambda rig, effort: agents(
         rig, Crowd(options.agents, options.workers, seconds=10 * effort.seconds)
     )

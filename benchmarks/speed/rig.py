@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from statewatch.core.errors import Unavailable
 from statewatch.database.cluster import Cluster, free_port
 from statewatch.database.install import Installation, install
 from statewatch.demo.stack import DemoDatabase, DemoSidecar, Stack
+from statewatch.wal import install as wal
 
 SCALE = 10
 POLICY = """
@@ -84,6 +85,16 @@ class Rig:
     @cached_property
     def gated(self) -> DemoDatabase:
         return self._database("gated")
+
+    @cached_property
+    def watched(self) -> DemoDatabase:
+        """Through its WAL, for which the rig needs `WAL_SETTINGS`."""
+        database = self.stack.create_database("watched", "select", "wal")
+        self._pgbench("-i", "-q", f"-s{SCALE}", database.owner_url)
+        wal.install(database.superuser_url, Installation("watched_agent"))
+        with psycopg.connect(database.superuser_url, autocommit=True) as admin:
+            admin.execute("checkpoint")
+        return database
 
     @cached_property
     def sidecar(self) -> DemoSidecar:
@@ -176,8 +187,8 @@ def wait_for_port(port: int) -> None:
 
 
 @contextmanager
-def private_rig() -> Iterator[Rig]:
+def private_rig(settings: Mapping[str, str] | None = None) -> Iterator[Rig]:
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="statewatch-"))
-        cluster = cleanup.enter_context(Cluster(_SETTINGS))
+        cluster = cleanup.enter_context(Cluster({**_SETTINGS, **(settings or {})}))
         yield Rig(cluster, Stack(cluster, Path(folder), cleanup), cleanup)

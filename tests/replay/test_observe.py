@@ -8,8 +8,9 @@ from benchmarks.player import Options, mismatches, replay, totals
 
 @pytest.mark.timeout(900)
 @pytest.mark.long
-def test_every_run_gets_its_labels_verdict_and_kinds(corpus):
-    with replay(read_corpus(corpus)) as results:
+@pytest.mark.parametrize("capture", ["gate", "wal"])
+def test_every_run_gets_its_labels_verdict_and_kinds(corpus, capture):
+    with replay(read_corpus(corpus), Options(capture=capture)) as results:
         assert mismatches(results, Options()) == []
     assert totals(results) == {
         "thinkingbox": {
@@ -29,3 +30,11 @@ def test_a_sample_of_the_runs(corpus):
     with replay(domains) as results:
         assert mismatches(results, Options()) == []
     assert all(result.runs for result in results)
+
+
+def test_a_sample_of_the_runs_from_the_wal(corpus):
+    domains = [replace(domain, tasks=domain.tasks[7::50]) for domain in read_corpus(corpus)[-1:]]
+    with replay(domains, Options(capture="wal")) as results:
+        assert mismatches(results, Options()) == []
+    changes = [change for each in results for run in each.runs for change in run.judged["changes"]]
+    assert {change["attributed"] for change in changes} == {"tag"}
