@@ -1,0 +1,10 @@
+"""A shop's backend in Django, which owns its tables. It knows DATABASE_URL, and nothing else."""
+
+import os
+import sys
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ["DJANGO_SETTINGS_MODULE"] = "shop.settings"
+    execute_from_command_line(sys.argv)
