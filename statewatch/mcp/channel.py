@@ -59,7 +59,7 @@ class _OwedReply:
             self.inbox.put_nowait(raw)
 
 
-class _Asked(NamedTuple):
+class _OpenQuestion(NamedTuple):
     session: McpSession
     outlet: Outlet
     id: Any  # the server's own, which another process may use in the same session
@@ -75,7 +75,9 @@ class Channel:
         self.sole: McpSession | None = None
         self._loop = asyncio.get_running_loop()
         self._pending: dict[Any, _OwedReply] = {}  # by the id that the server sees
-        self._questions: dict[Any, _Asked] = {}  # the server's open requests, by the client's id
+        self._questions: dict[
+            Any, _OpenQuestion
+        ] = {}  # the server's open requests, by the client's id
         self._verdict: asyncio.TimerHandle | None = None  # kills it unless it speaks first
         self.settled = asyncio.Event()  # clear while it is past a time limit and silent
         self.settled.set()
@@ -202,7 +204,7 @@ class Channel:
             needed = method.partition("/")[0]
             candidates = {s: way for s, way in candidates.items() if needed in s.capabilities}
         if len(candidates) == 1 and len(self._questions) < BACKLOG:
-            shown, asked = own_id(), _Asked(*candidates.popitem(), id)
+            shown, asked = own_id(), _OpenQuestion(*candidates.popitem(), id)
             self._questions[shown] = asked
             asked.outlet(encode({**message, "id": shown}))
         else:
