@@ -14,6 +14,7 @@ import structlog
 from statewatch.core.errors import Conflict, Unavailable
 from statewatch.core.model import Run
 from statewatch.ledger.format import label
+from statewatch.ledger.joint import JointStatement
 from statewatch.ledger.link import LedgerLink
 
 log = structlog.get_logger()
@@ -22,6 +23,15 @@ _LONGEST_BEAT_SECONDS, _RETRY_SECONDS, _GRACE_SECONDS = 5.0, 0.5, 2.0
 _REGISTER = """
     insert into statewatch.sidecars (id, agent, expires_at, shares_runs)
     values (%s, %s, now() + %s * interval '1 second', %s) on conflict do nothing
+"""
+# In the order of their ids, so that two sidecars that claim the same ones cannot deadlock.
+_OPEN_RUNS = """
+    select answer from (
+        select n, statewatch.open_run(run, sidecar, started, entry) as answer
+        from unnest(%s::text[], %s::text[], %s::timestamptz[], %b::bytea[])
+            with ordinality as given (run, sidecar, started, entry, n)
+        order by run
+    ) as opened order by n
 """
 _GIVE_UP = """
     with keys as (delete from statewatch.gate_keys where sidecar = %(id)s)
@@ -72,6 +82,7 @@ class Lease:
         self._lasts_until = 0.0  # by `time.monotonic`
         self._link, self._agent, self._seconds, self._on_change = link, agent, seconds, on_change
         self._beat = min(seconds / 3, _LONGEST_BEAT_SECONDS)
+        self._open_runs = JointStatement(link, _OPEN_RUNS)
         self._forfeited = False
         self._doubtful: set[tuple[str, datetime]] = set()  # runs that may or may not be open
         self._claiming: ClaimedRun | None = None  # kept, in case the reply to a claim is lost
@@ -165,9 +176,7 @@ class Lease:
     async def _try_open(self, run: Run, entry: bytes) -> str:
         key = (label(run.id), run.started_at)
         try:
-            answer: str = await self._link.value(
-                "select statewatch.open_run(%s, %s, %s, %b)", [key[0], self.id, key[1], entry]
-            )
+            answer: str = (await self._open_runs.row(key[0], self.id, key[1], entry))[0]
         except BaseException as error:
             # With no cause, the statement was never sent.
             if error.__cause__ or not isinstance(error, Unavailable):

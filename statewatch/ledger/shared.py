@@ -10,6 +10,7 @@ from statewatch.core.model import Call, Run
 from statewatch.ledger.decoding import decode_calls
 from statewatch.ledger.encoding import Encoder
 from statewatch.ledger.format import label
+from statewatch.ledger.joint import JointStatement
 from statewatch.ledger.lease import Lease
 from statewatch.ledger.link import LedgerLink
 
@@ -21,7 +22,23 @@ _IS_SHARED_BY_ANOTHER = """
     where run.id = %s and run.sidecar <> %s and shares_runs and not ended and not revoked
 """
 _CALLS = "select calls from statewatch.shared_runs where id = %s and calls is not null"
-_LINE_UP = "select * from statewatch.line_up(%s, %s::text::xid8, %s, %s)"
+# In the order of their traces, so that two sidecars that claim the same ones cannot deadlock.
+_SHARE_CALLS = """
+    select is_own from (
+        select n, statewatch.share_call(run, trace, calls) as is_own
+        from unnest(%s::text[], %s::text[], %s::text[])
+            with ordinality as given (run, trace, calls, n)
+        order by trace, n
+    ) as shared order by n
+"""
+_LINE_UP_OWN = """
+    select guests, earlier
+    from unnest(%s::text[], %s::text[], %s::boolean[]) with ordinality as given (run, xid, last, n),
+        statewatch.line_up(run, xid::xid8, false, last)
+    order by n
+"""
+# Each by itself: two sidecars that locked several of the same runs at once could deadlock.
+_LINE_UP_AS_GUEST = "select * from statewatch.line_up(%s, %s::text::xid8, true, false)"
 _ARE_OVER = """
     select bool_and(pg_visible_in_snapshot(xid::xid8, pg_current_snapshot()))
     from unnest(%s::text[]) as xid
@@ -45,10 +62,12 @@ class SharedRuns:
 
     def __init__(self, link: LedgerLink, lease: Lease, encoder: Encoder, patience: float) -> None:
         self._link, self._lease, self._encoder, self._patience = link, lease, encoder, patience
+        self._share_calls = JointStatement(link, _SHARE_CALLS)
+        self._line_up_own = JointStatement(link, _LINE_UP_OWN)
 
     async def share_call(self, run: Run, trace_id: str, in_flight: Sequence[Call]) -> bool:
         given = [label(run.id), trace_id, self._encoder.calls(in_flight).decode()]
-        return bool(await self._link.value("select statewatch.share_call(%s, %s, %s)", given))
+        return bool((await self._share_calls.row(*given))[0])
 
     async def run_id_of_trace(self, trace_id: str) -> str | None:
         found = await self._link.rows(_RUN_OF_TRACE, [trace_id])
@@ -62,29 +81,24 @@ class SharedRuns:
         return decode_calls(found[0][0]) if found else []
 
     async def line_up_as_guest(self, run_id: str, xid: str | None) -> bool:
-        return await self._line_up(run_id, xid, is_guest=True) is not None
+        found = await self._link.rows(_LINE_UP_AS_GUEST, [label(run_id), xid])
+        if found:
+            await self._wait_for(found[0][1])
+        return bool(found)
 
     async def line_up(self, run_id: str, xid: str | None = None, *, closes: bool = False) -> int:
-        return await self._line_up(run_id, xid, closes=closes) or 0
+        guest_commits, earlier = await self._line_up_own.row(label(run_id), xid, closes)
+        if guest_commits:  # without guests, the owner orders the commits itself
+            await self._wait_for(earlier)
+        return int(guest_commits)
 
     async def tidy(self) -> None:
         with suppress(Unavailable):
             await self._link.rows(_TIDY)
 
-    async def _line_up(
-        self, run_id: str, xid: str | None, *, is_guest: bool = False, closes: bool = False
-    ) -> int | None:
-        found = await self._link.rows(_LINE_UP, [label(run_id), xid, is_guest, closes])
-        if not found:
-            return None
-        [(guest_commits, earlier)] = found
-        if earlier and guest_commits:  # without guests, the owner orders the commits itself
-            await self._wait_for(earlier)
-        return int(guest_commits)
-
     async def _wait_for(self, xids: list[str]) -> None:
         deadline, pause = time.monotonic() + self._patience, _POLL_SECONDS
-        while not await self._link.value(_ARE_OVER, [xids]):
+        while xids and not await self._link.value(_ARE_OVER, [xids]):
             if time.monotonic() > deadline:
                 raise Unavailable("An earlier commit of the run is still under way.")
             await asyncio.sleep(pause)

@@ -1,3 +1,4 @@
+import asyncio
 from dataclasses import replace
 from decimal import Decimal
 
@@ -45,6 +46,27 @@ def test_an_open_run_has_its_late_params_and_its_call_in_flight(store):
     assert [(call.arguments, call.outcome) for call in loaded.calls] == [
         ({"status": "solved"}, None)
     ]
+
+
+def test_those_who_ask_together_each_get_their_own_answer(store):
+    def together(ask, given):
+        async def ask_all():
+            return await asyncio.gather(*map(ask, given), return_exceptions=True)
+
+        return store.on_loop(ask_all)
+
+    taken, shared = new_run("a"), store.store.shared
+    store.open_run(taken)
+    runs = [new_run("c"), new_run("a"), new_run("b")]
+    answers = together(store.store.open_run, runs)
+    assert [type(answer) for answer in answers] == [type(None), Conflict, type(None)]
+
+    store.on_loop(shared.share_call, taken, "1", [])
+    calls = [(runs[0], "3", []), (runs[2], "1", []), (runs[2], "2", [])]
+    assert together(lambda call: shared.share_call(*call), calls) == [True, False, True]
+
+    store.on_loop(shared.line_up_as_guest, "c", None)
+    assert together(shared.line_up, ["c", "a", "b"]) == [1, 0, 0]
 
 
 def test_an_id_is_taken_for_good(app, store, start):
