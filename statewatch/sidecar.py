@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import secrets
 import signal
 import socket
 import sys
@@ -252,7 +253,12 @@ class Sidecar:
 def redaction_of(settings: Settings) -> Redaction:
     redact = settings.redact
     key = redact.key.get_secret_value().encode() if redact.key else b""
-    redaction = Redaction(key, redact.columns, redact.arguments, redact.params)
+    redaction = Redaction(
+        key or secrets.token_bytes(32),  # enough to show that a secret changed, and then forgotten
+        *(redact.columns, redact.arguments, redact.params),
+        keep_columns=redact.keep_columns,
+        masks=redact.dialogue == "masked",
+    )
     if redaction and not key:
         raise BadInput(
             "`redact` names values but has no key. Set STATEWATCH_REDACT_KEY to a long random "

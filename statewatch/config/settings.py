@@ -101,8 +101,10 @@ class Redact(_Section):
     """Globs of argument names, at any depth, or of `tool.name`."""
     params: list[str] = []
     """Globs of param names."""
+    keep_columns: list[str] = []
+    """Globs of `table.column` that are stored although they look like secrets."""
     dialogue: Literal["hashed", "masked"] = "hashed"
-    """`masked` keeps an ended run's dialogue readable, but for the values known to be redacted."""
+    """`masked` keeps an ended run's dialogue and reply readable, but for the redacted values."""
 
     @property
     def hides_dialogue(self) -> bool:

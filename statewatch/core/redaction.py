@@ -1,4 +1,4 @@
-"""Replacing the values that the config names with keyed hashes."""
+"""Replacing the values that the config names, and secrets, with keyed hashes."""
 
 import hmac
 import re
@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from statewatch.core import jsontext
+from statewatch.core.credentials import looks_secret
 from statewatch.core.records import Column, Row, Table
 
 PREFIX = "redacted:"
@@ -51,7 +53,11 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 class Redaction:
-    """Globs of `table.column`, of argument names (at any depth, or `tool.name`) and of params."""
+    """Globs of `table.column`, of argument names (at any depth, or `tool.name`) and of params.
+
+    With `keep_columns`, all other columns that look like secrets are hidden too. That alone does
+    not make it true, and so hides no free text. `masks` keeps what it can of a reply readable.
+    """
 
     def __init__(
         self,
@@ -59,10 +65,15 @@ class Redaction:
         columns: Sequence[str] = (),
         arguments: Sequence[str] = (),
         params: Sequence[str] = (),
+        *,
+        keep_columns: Sequence[str] | None = None,
+        masks: bool = False,
     ) -> None:
+        self.masks = masks
+        self._keep_columns = keep_columns
         self._key = key
         self._columns, self._arguments, self._params = columns, arguments, params
-        self._hidden: dict[Table, frozenset[int]] = {}
+        self._hidden: WeakKeyDictionary[Table, frozenset[int]] = WeakKeyDictionary()
 
     def __bool__(self) -> bool:
         return bool(self._columns or self._arguments or self._params)
@@ -79,16 +90,23 @@ class Redaction:
 
     def hidden(self, table: Table) -> frozenset[int]:
         """The positions of the table's redacted columns."""
-        if not self._columns:
+        if not self._columns and self._keep_columns is None:
             return frozenset()
         if table not in self._hidden:
             names = {table.name, table.relation, f"{table.schema}.{table.relation}"}
             self._hidden[table] = frozenset(
                 position
                 for position, column in enumerate(table.columns)
-                if any(_matches(f"{name}.{column.name}", self._columns) for name in names)
+                if self._hides(column, [f"{name}.{column.name}" for name in names])
             )
         return self._hidden[table]
+
+    def _hides(self, column: Column, names: Sequence[str]) -> bool:
+        if any(_matches(name, self._columns) for name in names):
+            return True
+        if self._keep_columns is None or not looks_secret(column):
+            return False
+        return not any(_matches(name, self._keep_columns) for name in names)
 
     def names(self, name: str) -> bool:
         """Whether a column, argument or param of this name is redacted, of any table or tool."""
@@ -131,7 +149,7 @@ class Redaction:
 
     def request(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
         """An `expect` spells out column values, so it is redacted as rows are."""
-        if not self or not request.get("expect"):
+        if not request.get("expect") or not (self or self._keep_columns is not None):
             return request
         rules = [dict(rule) for rule in request["expect"]]
         for rule in rules:
@@ -139,15 +157,17 @@ class Redaction:
                 if isinstance(rule.get(part), Mapping):
                     rule[part] = {
                         name: self.digest(value)
-                        if self._may_be_hidden(str(rule.get("table", "*")), name)
+                        if self._may_be_hidden(str(rule.get("table", "*")), name, value)
                         else value
                         for name, value in rule[part].items()
                     }
         return {**request, "expect": rules}
 
-    def _may_be_hidden(self, table: str, column: str) -> bool:
-        is_glob = any(character in table for character in "*?[")
-        return is_glob or bool(self.hidden(_one_column(table, column)))
+    def _may_be_hidden(self, table: str, column: str, value: Any) -> bool:
+        if self and any(character in table for character in "*?["):
+            return True
+        is_text = isinstance(value, str)
+        return bool(self.hidden(_one_column(table, column, "text" if is_text else "")))
 
     def free_text(self, text: str | None) -> str | None:
         """A reply or an error message, which may quote any value: hashed whole if any is hidden."""
@@ -155,9 +175,9 @@ class Redaction:
 
 
 @lru_cache(maxsize=4096)
-def _one_column(table: str, column: str) -> Table:
+def _one_column(table: str, column: str, base: str) -> Table:
     schema, _, relation = table.rpartition(".")
-    return Table(schema or "public", relation, (Column(column, "text", "text"),), ())
+    return Table(schema or "public", relation, (Column(column, base, base),), ())
 
 
 def _matches(name: str, globs: Sequence[str]) -> bool:

@@ -6,6 +6,7 @@ the ledger cannot take anything back.
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -34,12 +35,8 @@ class _Place(NamedTuple):
 
 def masked(run: Run, redaction: Redaction) -> list[Utterance]:
     """The dialogue, with a mask on each utterance that had none."""
-    try:
-        spellings = _spellings(secrets_of(run, redaction))
-    except RecursionError:
-        raise CannotMask("a value is nested too deeply") from None
     bare = [each for each in run.messages if each.mask is None and not each.is_hashed]
-    spellings = _occurring(spellings, bare)
+    spellings = _sought(run, redaction, [each.text for each in bare])
     masks = {}
     for each in bare:
         digest = redaction.digest(each.text) or ""
@@ -48,6 +45,23 @@ def masked(run: Run, redaction: Redaction) -> list[Utterance]:
         text = None if may_be_cut else _masked_text(each.text, spellings, redaction)
         masks[each.seq] = Mask(digest if text is None else text, digest)
     return [replace(u, mask=masks[u.seq]) if u.seq in masks else u for u in run.messages]
+
+
+def stored_reply(run: Run, redaction: Redaction) -> str | None:
+    """Masked if the config allows that and it can be done, or else as any free text."""
+    if run.reply and redaction and redaction.masks and not is_redacted(run.reply):
+        with suppress(CannotMask):
+            text = _masked_text(run.reply, _sought(run, redaction, [run.reply]), redaction)
+            if text is not None:
+                return text
+    return redaction.free_text(run.reply)
+
+
+def _sought(run: Run, redaction: Redaction, texts: Sequence[str]) -> dict[str, str]:
+    try:
+        return _occurring(_spellings(secrets_of(run, redaction)), texts)
+    except RecursionError:
+        raise CannotMask("a value is nested too deeply") from None
 
 
 def _spellings(secrets: Iterable[Any]) -> dict[str, str]:
@@ -68,9 +82,9 @@ def _spellings(secrets: Iterable[Any]) -> dict[str, str]:
     return found
 
 
-def _occurring(spellings: Mapping[str, str], said: Sequence[Utterance]) -> dict[str, str]:
-    """Those that are worth looking for in each utterance."""
-    essence = " ".join(_essence(each.text) for each in said)
+def _occurring(spellings: Mapping[str, str], texts: Sequence[str]) -> dict[str, str]:
+    """Those that are worth looking for in each text."""
+    essence = " ".join(map(_essence, texts))
     if len(spellings) * len(essence) <= _MOST_COMPARED:
         counts = {spelling: count for spelling in spellings if (count := essence.count(spelling))}
         if sum(counts.values()) <= _MOST_CANDIDATES:

@@ -13,6 +13,7 @@ from statewatch.core.documents import Document, call_document, finding_document,
 from statewatch.core.model import UNATTRIBUTED, Call, Decision, Run, now
 from statewatch.core.redaction import Redaction
 from statewatch.core.weights import weight_of
+from statewatch.dialogue.masking import stored_reply
 from statewatch.ledger.dialogue import dialogue_data
 from statewatch.ledger.format import (
     VERSION,
@@ -253,7 +254,7 @@ class Encoder:
             head["cost_usd"] = str(run.cost_usd)
         end: Document = {"at": run.ended_at or now(), "committed": run.committed}
         if run.reply is not None:
-            end["reply"] = self._redaction.free_text(run.reply)
+            end["reply"] = stored_reply(run, self._redaction)
         self._add_findings(end, run)
         if run.warnings:
             end["warnings"] = run.warnings

@@ -50,6 +50,7 @@ _DATA: _Kept = {
     "call": _CALL,
     "decision": {
         **_whole("id", "subject", "at", "decision", "kept", "committed", "policy_digest"),
+        **_whole("by_guest", "inexact_rules"),
         **_blank("told"),
         **_JUDGED,
         "statements": lambda _: [],
@@ -74,7 +75,10 @@ _DATA: _Kept = {
         **_blank("error"),
         "findings": _whole("kind") | _blank("message"),
     },
-    "undo": _whole("by", "login") | _blank("reason"),
+    "undo": {
+        **_whole("by", "login", "database", "records", "partial", "ignored", "triggers"),
+        **_blank("reason"),
+    },
     "resolution": _whole("outcome", "by", "at", "raised_by", "mistaken") | _blank("reason"),
 }
 

@@ -31,13 +31,15 @@ def encode_changes(
 ) -> bytes:
     """With `stored`, long unchanged values are named, and given unless they are in it."""
     numbers: dict[Table, int] = {}
+    has_hidden: list[bool] = []  # by the table's number
     names: dict[str, str] = {}  # by value
     rows: list[tuple[Any, ...]] = []
-    redacts = bool(redaction)
     for change in changes:
         table, before, after = change.table, change.before, change.after
-        number = numbers.setdefault(table, len(numbers))
-        if redacts and redaction.hidden(table):
+        if (number := numbers.get(table)) is None:
+            number = numbers[table] = len(numbers)
+            has_hidden.append(bool(redaction.hidden(table)))
+        if has_hidden[number]:
             before = before and redaction.row(table, before)
             after = after and redaction.row(table, after)
         unchanged = {} if stored is None else long_unchanged(Change(table, before, after))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from statewatch.core.model import Run
-from statewatch.core.redaction import has_hash, is_redacted
+from statewatch.core.redaction import has_hash, is_redacted, quotes_hash
 from statewatch.policy.expressions import WHOLE_ROW
 from statewatch.policy.rules import Rule, matches
 
@@ -17,8 +17,10 @@ def reading_hashes(rules: Iterable[Rule], run: Run) -> Iterator[Rule]:
         for column, text in zip(change.table.columns, row, strict=True)
         if is_redacted(text)
     }
-    given = [run.params, {"reply": run.reply}, *(i.get("params", {}) for i in run.stated_intents)]
+    given = [run.params, *(i.get("params", {}) for i in run.stated_intents)]
     params = {name for each in given for name, value in each.items() if has_hash(value)}
+    if run.reply and quotes_hash(run.reply):  # hashed whole, or masked
+        params.add("reply")
     in_arguments = any(has_hash([call.arguments, call.result]) for call in run.calls)
     for rule in rules:
         tables = [

@@ -74,7 +74,7 @@ class Wording:
 
     def _value(self, table: Table, position: int, text: str | None, hide: bool = False) -> Any:
         value = values.to_json(table.columns[position].base, text)
-        if text is None or not self._redaction:
+        if text is None or not (self._redaction or self._redaction.hidden(table)):
             return value
         # A very short secret is part of too many harmless values to hide them all.
         texts = {text, *map(str, leaves(value))}
@@ -87,10 +87,12 @@ class Wording:
 
     def _may_reveal(self, expression: Expression, table: Table, rule: Rule) -> bool:
         """Whether what the SQL computes could be made from something that is redacted."""
+        hidden = {table.columns[at].name for at in self._redaction.hidden(table)}
+        if any(name in hidden or (hidden and name == WHOLE_ROW) for _, name in expression.columns):
+            return True
         if not self._redaction:
             return False
         used = [{name: given.get(name) for name in expression.params} for given in self._all_params]
-        hidden = {table.columns[at].name for at in self._redaction.hidden(table)}
         return bool(
             expression.tables
             or expression.run_tables
@@ -98,9 +100,6 @@ class Wording:
             or (expression.uses_call and self._hidden_arguments)
             or any(self._redaction.params(params) != params for params in used)
             or (rule.for_each and expression.images & {"each", "each_old"})
-            or any(
-                name in hidden or (hidden and name == WHOLE_ROW) for _, name in expression.columns
-            )
         )
 
     def _literals(self, table: Table, literals: Sequence[Literal]) -> dict[str, Any]:

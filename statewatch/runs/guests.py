@@ -11,12 +11,10 @@ from dataclasses import replace
 from statewatch.core import sqlstates
 from statewatch.core.errors import Conflict, Unavailable
 from statewatch.core.model import UNATTRIBUTED, Call, Decision, Run, Unjudged
-from statewatch.core.redaction import has_hash, is_redacted
-from statewatch.policy.hashes import reading_hashes
 from statewatch.policy.reader import Judgement
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun, Phase
-from statewatch.runs.revival import in_catalog, revived
+from statewatch.runs.revival import in_catalog, reads_hashes, revived
 
 _OUT_OF_TOUCH = Unjudged(
     "the ledger was out of reach, so what the run wrote through other sidecars is not known",
@@ -45,7 +43,7 @@ async def as_guest(context: Context, run_id: str, xid: str | None) -> LiveRun | 
     # Naming a run of another agent must not lift what holds for all of this one's writes.
     live = revived(context, run, policy_texts, context.policies.for_workflow(UNATTRIBUTED))
     live.is_guest, live.in_flight = True, in_flight
-    live.errors = [*run.errors, *([_REDACTED] if _reads_hashes(live) else [])]
+    live.errors = [*run.errors, *([_REDACTED] if reads_hashes(live) else [])]
     if run.ending or not in_time:
         live.phase = Phase.ENDING
     return live
@@ -98,7 +96,7 @@ async def catch_up(
     except Unavailable:
         return [_OUT_OF_TOUCH]
     live.guest_commits, live.intent_lists_shared = max(live.guest_commits, guest_commits), lists
-    return [_REDACTED] if guest_commits and _reads_hashes(live) else []
+    return [_REDACTED] if guest_commits and reads_hashes(live) else []
 
 
 def _take_in(context: Context, live: LiveRun, stored: Run, intent_lists: int) -> None:
@@ -122,14 +120,3 @@ def _add_decision(context: Context, live: LiveRun, decision: Decision, intent_li
         live.keep(decision, Judgement(intent_lists=intent_lists))
     live.run.decisions.append(decision)
     context.sizes.add_decision(live.run, decision)
-
-
-def _reads_hashes(live: LiveRun) -> bool:
-    run = live.run
-    if has_hash([run.request, [intent.get("expect") for intent in run.stated_intents]]):
-        return True
-    changes = (change for decision in run.decisions if decision.kept for change in decision.changes)
-    if any(is_redacted(each.row[at]) for each in changes for at in each.table.key_positions):
-        return True
-    rules = [rule for policy in live.policies.policies for rule in policy.rules]
-    return any(reading_hashes(rules, run))

@@ -8,18 +8,20 @@ from itertools import chain
 import structlog
 
 from statewatch.core import sqlstates
+from statewatch.core.credentials import looks_secret
 from statewatch.core.errors import BadInput
 from statewatch.core.model import Run, Unjudged
-from statewatch.core.redaction import has_hash
+from statewatch.core.redaction import has_hash, is_redacted
 from statewatch.policy.reader import Judgement
 from statewatch.runs import endings
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun
-from statewatch.runs.revival import revived
+from statewatch.runs.revival import reads_hashes, revived
 
 log = structlog.get_logger()
 
 _PATIENCE_SECONDS = 60
+_REDACTED = Unjudged("its sidecar died, and the ledger has it redacted")
 
 
 async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) -> None:
@@ -38,10 +40,13 @@ async def end_orphan(context: Context, run: Run, policy_texts: Sequence[str]) ->
             Unjudged("its sidecar died, and its jobs may still be on their way")
         )
     elif _has_hashes(run):
-        judgement.errors.append(Unjudged("its sidecar died, and the ledger has it redacted"))
+        judgement.errors.append(_REDACTED)
     elif run.is_whole_job:
         try:
-            judgement = await _judge_patiently(context, revived(context, run, policy_texts))
+            if reads_hashes(live := revived(context, run, policy_texts)):
+                judgement.errors.append(_REDACTED)
+            else:
+                judgement = await _judge_patiently(context, live)
         except BadInput as error:
             judgement.errors.append(Unjudged("its policies cannot be read", detail=str(error)))
         except Exception as error:  # left open, it would be the next sidecar's trouble too
@@ -64,5 +69,11 @@ async def _judge_patiently(context: Context, live: LiveRun) -> Judgement:
 
 
 def _has_hashes(run: Run) -> bool:
-    cells = (value for change in run.changes for value in change.row)
+    """Secrets are hidden unasked, and so stand in the way only of a rule that reads them."""
+    cells = (
+        value
+        for change in run.changes
+        for column, value in zip(change.table.columns, change.row, strict=True)
+        if is_redacted(value) and not looks_secret(column)
+    )
     return any(map(has_hash, chain(run.params.values(), run.stated_intents, cells)))

@@ -7,7 +7,9 @@ from functools import lru_cache
 from statewatch.core.model import Decision, Run
 from statewatch.core.netting import NetChanges
 from statewatch.core.records import Catalog, Table
+from statewatch.core.redaction import has_hash, is_redacted
 from statewatch.policy import PolicySet, parse_policies
+from statewatch.policy.hashes import reading_hashes
 from statewatch.runs.context import Context
 from statewatch.runs.live import LiveRun
 
@@ -54,3 +56,15 @@ def _shape(table: Table) -> tuple[object, ...]:
 @lru_cache(maxsize=16)
 def _parsed(policy_texts: tuple[str, ...]) -> PolicySet:
     return parse_policies(policy_texts)
+
+
+def reads_hashes(live: LiveRun) -> bool:
+    """Whether its verdict could rest on a value that the ledger has only as a hash."""
+    run = live.run
+    if has_hash([run.request, [intent.get("expect") for intent in run.stated_intents]]):
+        return True
+    changes = (change for decision in run.decisions if decision.kept for change in decision.changes)
+    if any(is_redacted(each.row[at]) for each in changes for at in each.table.key_positions):
+        return True
+    rules = [rule for policy in live.policies.policies for rule in policy.rules]
+    return any(reading_hashes(rules, run))

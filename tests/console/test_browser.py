@@ -117,6 +117,44 @@ def test_an_approver_works_through_the_queue(store, start_console, page, width):
     assert page.locator("html, .card").evaluate_all(TOO_WIDE) == 0
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_record_is_looked_up_and_its_run_erased(make_module_app, start_console, page, width):
+    store = Recorder(make_module_app())
+    store.start()
+    store.record(new_run("wrong", params={"order": "o-1"}), [WRONG], blocked=True)
+    store.stop()
+    store.app.sql("grant execute on function statewatch.erase to statewatch_ledger")
+    url = start_console(store.app, "--approver", f"ann={TOKEN}")
+    page.set_viewport_size({"width": width, "height": 844})
+
+    def fits():
+        return page.evaluate("document.documentElement.scrollWidth") <= width
+
+    page.goto(f"{url}/history")
+    page.get_by_label("Token").fill(TOKEN)
+    page.get_by_role("button", name="Sign in").click()
+    page.get_by_label("Table").fill("tickets")
+    page.get_by_label("Record", exact=True).fill("email=ann@example.com")
+    page.get_by_role("button", name="Search").click()
+    expect(page.locator(".event .after")).to_have_text(["solved", "solved"])
+    assert fits()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="CSV").click()
+    assert "ann@example.com" in download.value.path().read_text()
+
+    page.get_by_role("link", name="Runs").click()
+    page.get_by_label("Param").fill("order=o-1")
+    page.get_by_role("button", name="Filter").click()
+    page.get_by_role("link", name="wrong").click()
+    page.get_by_role("link", name="Erase its personal data").click()
+    assert fits()
+    page.get_by_label("Reason").fill("Request 17")
+    page.get_by_role("button", name="Erase for good").click()
+    expect(page.get_by_role("heading", level=1)).to_contain_text("erased")
+    assert fits() and "ann@example.com" not in page.content()
+
+
 # Where on the screen a text is, as one rectangle for each line that it takes.
 PLACES = """(text) => {
     const nodes = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);

@@ -8,7 +8,7 @@ import pytest
 
 from statewatch.core.model import Call, IntentList, Run, Utterance
 from statewatch.core.redaction import Redaction
-from statewatch.dialogue.masking import CannotMask, masked
+from statewatch.dialogue.masking import CannotMask, masked, stored_reply
 from tests.dialogue.support import (
     POLICY,
     SCHEMA,
@@ -53,6 +53,15 @@ def shown(*said, **fields):
 )
 def test_a_value_is_found_however_it_is_spaced_or_cased(secret, said, expected):
     assert shown(("user", said), params={"secret": secret}) == [expected]
+
+
+def test_a_reply_is_masked_on_request_and_else_hashed():
+    run = Run("r", "desk", "support", params={"secret": "4111"}, reply="Your card is 4111.")
+    masking = Redaction(b"k", params=["secret"], masks=True)
+    assert starred(stored_reply(run, masking)) == "Your card is *."
+    assert starred(stored_reply(run, REDACTION)) == "*"
+    run.params = masking.params(run.params)  # as the ledger has it, where the value is unknown
+    assert starred(stored_reply(run, masking)) == "*"
 
 
 def test_values_come_from_wherever_the_run_has_them():
