@@ -5,7 +5,6 @@ import gc
 import secrets
 import signal
 import socket
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from urllib.parse import quote
@@ -15,6 +14,7 @@ import structlog
 from statewatch.api.server import HttpDoor
 from statewatch.config.settings import Address, Settings
 from statewatch.core.errors import BadInput, Unavailable
+from statewatch.core.pacing import prepare_for_threads
 from statewatch.core.redaction import Redaction
 from statewatch.database import checks
 from statewatch.gate.held import HeldBackend
@@ -79,6 +79,7 @@ class Sidecar:
 
     async def run(self, main: Callable[[Relay], Awaitable[int]] | None = None) -> int:
         """Serve until SIGTERM or SIGINT, or until `main` returns; then drain."""
+        prepare_for_threads()
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -152,8 +153,6 @@ class Sidecar:
         # Keeps the collector from walking the modules, and a large commit's rows, again and again.
         gc.freeze()
         gc.set_threshold(20_000, 20, 5)
-        # While a thread works on a large commit, the loop waits this long after each system call.
-        sys.setswitchinterval(0.001)
         log.info("ready", **{name: str(address) for name, address in bound.items()})
         return relay
 
