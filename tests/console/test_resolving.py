@@ -123,6 +123,23 @@ def test_only_an_approver_with_our_own_form_can_resolve(store, app, ann, visit, 
     assert run in queued(ann)
 
 
+def test_an_erased_run_can_be_resolved_and_keeps_its_outcome(store, app, ann):
+    before, after = (store.record(new_run(), [WRONG]).id for _ in range(2))
+    resolve(app, before, "false-alarm")
+    chosen = ("--run", before, "--run", after, "--reason", "Asked for.")
+    statewatch("audit", "erase", *chosen, "--ledger", app.owner_url, check=True)
+    assert after in queued(ann) and before not in queued(ann)
+    resolve(app, after, "accepted")
+    resolved = [shown(app, run)["resolution"] for run in (before, after)]
+    assert [(each["outcome"], each["raised_by"]) for each in resolved] == [
+        ("false-alarm", [RULE]),
+        ("accepted", [RULE]),
+    ]
+    assert "false alarm by" in ann.read(f"/runs/{before}")
+    assert "was erased" in words_of(ann.get(f"/cases/{after}"))
+    command(app, "audit", "verify")
+
+
 def test_what_cannot_be_resolved_says_why(store, app):
     store.open_run(still_open := new_run())
     passed, failed = store.record(new_run()).id, store.record(new_run(), [WRONG, EXTRA]).id
