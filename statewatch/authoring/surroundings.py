@@ -7,9 +7,10 @@ from typing import NamedTuple
 import psycopg
 from psycopg import errors, sql
 
+from statewatch.core.documents import row_document
 from statewatch.core.model import Run
 from statewatch.core.records import Catalog, Row, Table
-from statewatch.core.redaction import leaves
+from statewatch.core.redaction import Redaction, leaves
 from statewatch.database.catalog import read_catalog
 from statewatch.database.connections import Connection, connect_async, query_failed
 
@@ -37,8 +38,13 @@ async def read_surroundings(url: str, run: Run, names: Collection[str]) -> Surro
     schemas = {"public", *(change.table.schema for change in changes)}
     schemas |= {name.partition(".")[0] for name in names if "." in name}
     said = [run.params, run.stated_intents, [call.arguments for call in run.calls]]
-    known = {str(value) for value in leaves(said)}
-    known.update(text for c in changes for row in (c.before, c.after) for text in row or () if text)
+    images = (
+        row_document(c.table, row, Redaction())
+        for c in changes
+        for row in (c.before, c.after)
+        if row
+    )
+    known = {str(value) for value in leaves([*said, *images])}
     try:
         async with await connect_async(url) as connection:
             await connection.execute(_SESSION)
@@ -60,26 +66,33 @@ async def _follow(
     connection: Connection, tables: Iterable[Table], known: set[str]
 ) -> dict[Table, list[Row]]:
     rows: dict[Table, list[Row]] = {}
-    links: dict[Table, list[str]] = {}  # of the large tables, the columns that hold ids
+    links: dict[Table, list[str]] = {}  # the columns that hold ids
+    large = []
     for table in tables:
         with suppress(errors.InsufficientPrivilege):  # the case then says that it lacks them
             rows[table] = await _select(connection, table, sql.SQL("true"), _SMALL_TABLE)
+            links[table] = await _id_columns(connection, table)
             if len(rows[table]) > _SMALL_TABLE:
-                links[table], rows[table] = await _id_columns(connection, table), []
+                large.append(table)
+                rows[table] = []
     for _ in range(_HOPS):
-        ids = sql.Literal([text for text in known if text.isprintable()])
-        for table, columns in links.items():
-            tests: list[sql.Composable] = [
-                sql.SQL("{}::text = any ({}::text[])").format(sql.Identifier(column), ids)
-                for column in columns
-            ]
-            related = sql.SQL(" or ").join(tests or [sql.SQL("true")])
-            found = await _select(connection, table, related, _MOST_ROWS)
+        for table in large:
+            found = await _select(connection, table, _holds_one(links[table], known), _MOST_ROWS)
             if len(found) <= _MOST_ROWS or not rows[table]:  # else a far hop has led everywhere
                 rows[table] = found
-            positions = [table.positions[column] for column in columns]
-            known.update(filter(None, (row[at] for row in rows[table] for at in positions)))
-    return rows
+        for table, columns in links.items():
+            ids = (row[table.positions[column]] for row in rows[table] for column in columns)
+            known.update(filter(None, ids))
+    # With no related row, the rule may well find its rows in a way that was not foreseen.
+    return {table: found for table, found in rows.items() if found or table not in large}
+
+
+def _holds_one(columns: Collection[str], known: Iterable[str]) -> sql.Composable:
+    if not columns:
+        return sql.SQL("true")
+    ids = sql.Literal([text for text in known if text.isprintable()])
+    test = sql.SQL("{}::text = any ({}::text[])")
+    return sql.SQL(" or ").join(test.format(sql.Identifier(column), ids) for column in columns)
 
 
 async def _id_columns(connection: Connection, table: Table) -> list[str]:

@@ -153,8 +153,10 @@ def test_the_runs_of_a_pack(path, make_app, serve, tmp_path):
             bare.append(transcribe(ledger, run.id).yaml)
             whole.append(transcribe(ledger, run.id, app.owner_url).yaml)
     folder = write(tmp_path / "pack", schema=suite.schema_sql(), policy="\n---\n".join(policies))
-    together = "".join(text.partition("\ncases:\n")[2] for text in whole + bare)
-    (folder / "policy_test.yaml").write_text(f"cases:\n{together}")
+    bodies = [text.partition("\ncases:\n")[2] for text in whole + bare]
+    for start in range(0, len(bodies), 16):  # several to a file, since each loads the policies
+        together = "".join(bodies[start : start + 16])
+        (folder / f"{start:03}_test.yaml").write_text(f"policy: policy.yaml\ncases:\n{together}")
     cases = run_cases([folder], make_app(install=False).owner_url)["cases"]
     assert [(case["where"], case["problems"]) for case in cases if case["problems"]] == []
     assert [case["verdict"] for case in cases[: len(whole)]] == verdicts
