@@ -28,6 +28,8 @@ class _State(Messages):
 
 def _state_of(connection: Any) -> _State | None:
     """None behind the gate."""
+    if connection.closed:  # psycopg is to say so, in its own words
+        return None
     if "_statewatch" not in vars(connection):
         is_gate = connection.pgconn.parameter_status(_GATE_PARAMETER) is not None
         connection._statewatch = None if is_gate else _State()
@@ -45,7 +47,7 @@ def _sending(query: Any, sql: bytes) -> Iterator[None]:
 
 
 def _commented(cursor: Any, sql: bytes) -> bytes:
-    key = cursor._pgconn.parameter_status(_GATE_PARAMETER)
+    key = not cursor._conn.closed and cursor._pgconn.parameter_status(_GATE_PARAMETER)
     comment = tagging.comment_for(key.decode()).encode() if key else b""
     return sql if sql.endswith(comment) else sql + comment
 
@@ -147,14 +149,20 @@ def _hook_cursors(psycopg: Any) -> None:
         with _sending(query, _commented(cursor, query.query)):
             return original(cursor, query, **options)
 
-    def start(original: Function, cursor: Any, *args: Any, **options: Any) -> Steps:
-        if _state_of(cursor._conn) and not (cursor.closed or cursor._conn._pipeline):
-            yield from cursor._conn._start_query()
-            yield from _open(cursor._conn, b"select")  # any statement that may write
-        return (yield from original(cursor, *args, **options))
+    def starting(verb: bytes) -> Function:
+        def start(original: Function, cursor: Any, *args: Any, **options: Any) -> Steps:
+            connection = cursor._conn
+            if _state_of(connection) and not (cursor.closed or connection._pipeline):
+                yield from connection._start_query()
+                yield from _open(connection, verb)
+            return (yield from original(cursor, *args, **options))
 
-    around(base, "_start_copy_gen")(start)
-    around(base, "_stream_send_gen")(start)
+        return start
+
+    around(base, "_start_copy_gen")(starting(b"copy"))
+    around(base, "_stream_send_gen")(starting(b"select"))
+    for named in (psycopg.ServerCursor, psycopg.AsyncServerCursor):
+        around(named, "_declare_gen")(starting(b"declare"))
 
 
 def _has_open_block(cursor: Any) -> bool:
@@ -224,7 +232,7 @@ def _hook_transactions(psycopg: Any) -> None:
 
     @around(pipeline, "_enter_gen")
     def enter(original: Function, entered: Any) -> Steps:
-        state = None if entered.level or entered._conn.closed else _state_of(entered._conn)
+        state = None if entered.level else _state_of(entered._conn)
         if state and state.concerns(current_run()):
             if entered.pgconn.transaction_status == _IDLE:
                 state.owner = None

@@ -215,6 +215,8 @@ def _connection_with_tags(factory: Any) -> Any:
     if not isinstance(factory, type):
         warn("a connection_factory of psycopg2 that is no class cannot be tagged")
         return factory
+    if issubclass(factory, _tagging_connection()):
+        return factory
     return type(factory.__name__, (factory, _tagging_connection()), {})
 
 

@@ -19,11 +19,12 @@ _DISPATCHERS = {
     ("statewatch.instrument.spawning", "carried"),
 }
 _EVENT_LOOPS = {("asyncio.events", "_run"), ("asyncio.runners", "run"), ("uvloop", "run")}
+FRAMEWORKS = ("django", "starlette", "fastapi", "mcp")
 # Their loops drive one statement, request or retry.
 _PLUMBING = {
     *("statewatch", "importlib", "asyncio", "anyio", "asgiref", "tenacity", "backoff"),
     *("psycopg", "psycopg_pool", "psycopg2", "asyncpg", "sqlalchemy"),
-    *("django", "starlette", "fastapi", "mcp"),
+    *FRAMEWORKS,
     *("http", "urllib", "urllib3", "requests", "httpx", "httpx2", "httpcore", "aiohttp"),
 }
 _ENDLESS = frozenset({"count", "cycle", "repeat", "listen", "notifies", "consume"})
@@ -34,7 +35,7 @@ _SCHEDULING = frozenset({"Timer", "call_later", "call_at", "create_task", "ensur
 
 class _Loop(NamedTuple):
     lines: range
-    # It takes from a queue or runs for ever, where a retry or a walk over pages would not.
+    # It takes from a queue, polls or runs for ever, where a retry or a walk over pages would not.
     serves: bool
 
 
@@ -47,14 +48,18 @@ def worker_loop(*, is_late: bool) -> str | None:
     return None
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     # SQLAlchemy's asyncio runs the driver in a greenlet, whose callers are its parent's frames.
     greenlet = sys.modules["greenlet"].getcurrent() if "greenlet" in sys.modules else None
     in_event_loop = "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop()
     while frame:
-        module = str(frame.f_globals.get("__name__"))
-        package, function = module.partition(".")[0], (module, frame.f_code.co_name)
+        package = package_of(frame)
+        function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if function in _DISPATCHERS or (in_event_loop and function in _EVENT_LOOPS):
             return
         if package not in _PLUMBING:
@@ -111,9 +116,16 @@ def _as_open_loop(node: Any) -> _Loop | None:
         return _Loop(lines, serves=False) if isinstance(node, ast.AsyncFor) else None
     inner = list(ast.walk(node))
     calls = [each for each in inner if isinstance(each, ast.Call)]
-    can_leave = any(isinstance(each, (ast.Break, ast.Return)) for each in inner)
-    idles = isinstance(node.test, ast.Constant) or any(_name_of(c) in _WAITING for c in calls)
-    return _Loop(lines, serves=any(map(_takes_from_queue, calls)) or (idles and not can_leave))
+    is_endless = isinstance(node.test, ast.Constant) and not _has_way_out(node)
+    is_retry = any(isinstance(each, ast.Try) and _has_way_out(each) for each in inner)
+    polls = any(_name_of(call) in _WAITING for call in calls) and not is_retry
+    return _Loop(lines, serves=is_endless or polls or any(map(_takes_from_queue, calls)))
+
+
+def _has_way_out(node: Any) -> bool:
+    import ast
+
+    return any(isinstance(each, (ast.Break, ast.Return)) for each in ast.walk(node))
 
 
 def _takes_from_queue(call: Any) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from statewatch.instrument.hooking import Function, Hook, around
+from statewatch.instrument.loops import FRAMEWORKS, package_of
 from statewatch.instrument.origins import Share, bequest, current_origin, holding, share
 
 
@@ -59,16 +61,25 @@ def _hook_thread_pools(module: Any) -> None:
         around(module.ThreadPool, name)(give)
 
 
+def _is_asked_by_framework() -> bool:
+    """A framework's own task serves the request itself, whatever loops its handler has."""
+    frame = sys._getframe()
+    while (package := package_of(frame)) in ("statewatch", "asyncio", "anyio") and frame.f_back:
+        frame = frame.f_back
+    return package in FRAMEWORKS
+
+
 def _hook_loop(loop: type) -> None:
     @around(loop, "create_task")
     def create_task(original: Function, *args: Any, **kwargs: Any) -> Any:
-        if share.get() is None:
+        if share.get() is None or _is_asked_by_framework():
+            current_origin()  # a worker must be known for one before its context is copied
             return original(*args, **kwargs)
         with holding(bequest()):
             return original(*args, **kwargs)
 
     def schedule(original: Function, *args: Any, **kwargs: Any) -> Any:
-        current_origin()  # a worker must be known for one before its context is copied
+        current_origin()  # likewise
         return original(*args, **kwargs)
 
     # A connection's callbacks run in the context in which it was opened, for as long as it lasts.
@@ -86,8 +97,8 @@ def _hook_loop(loop: type) -> None:
 def _hook_anyio(to_thread: Any) -> None:
     @around(to_thread, "run_sync")
     async def run_sync(original: Function, *args: Any, **kwargs: Any) -> Any:
-        with holding(bequest()):
-            return await original(*args, **kwargs)
+        current_origin()  # as for a callback; its caller waits for it, so it is no worker itself
+        return await original(*args, **kwargs)
 
 
 HOOKS: dict[str, Hook] = {

@@ -15,7 +15,7 @@ from statewatch.instrument import (
     outgoing,
     spawning,
 )
-from statewatch.instrument.hooking import around, watch_imports
+from statewatch.instrument.hooking import around, warn, watch_imports
 from statewatch.instrument.origins import share
 
 # Names a file whose removal tells `statewatch instrument` that a Python has loaded this.
@@ -26,11 +26,16 @@ def start(boot_folder: str) -> None:
     parts = (spawning, incoming, outgoing, for_psycopg, for_psycopg2, for_asyncpg)
     watch_imports({name: hook for part in parts for name, hook in part.HOOKS.items()})
     _stay_first(boot_folder)
-    # A forked process is a pool's worker more often than not.
-    os.register_at_fork(after_in_child=lambda: share.set(None))
+    os.register_at_fork(before=_warn_of_fork, after_in_child=lambda: share.set(None))
     if receipt := os.environ.pop(RECEIPT_VARIABLE, None):
         with contextlib.suppress(OSError):
             os.unlink(receipt)
+
+
+def _warn_of_fork() -> None:
+    """The new process is a pool's worker more often than not."""
+    if share.get():
+        warn("a process that a run's request starts has no run, unless it uses acting_for()")
 
 
 def path_with(boot_folder: str, path: str) -> str:

@@ -93,7 +93,8 @@ class Messages:
         statements = list(_statements(sql))
         verbs = [verb for _, verb in statements]
         if not (in_block or {"begin", "commit", "rollback"}.intersection(verbs)):
-            if not (run_id and _MAY_WRITE.intersection(verbs)):
+            # In a block, a DECLARE that has to fail would pass.
+            if not (run_id and _MAY_WRITE.intersection(verbs)) or verbs == ["declare"]:
                 return None
             may_commit = verbs in (["call"], ["do"])
             return Plan(sql, "begin", f"{message_for(run_id)}; commit", may_commit=may_commit)

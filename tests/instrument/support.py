@@ -1,6 +1,7 @@
 """Programs under `statewatch instrument`, and who they say wrote each row."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -88,3 +89,15 @@ def _transactions(connection, slot):
 def tags_by_text(transactions):
     assert all(texts for _, texts in transactions), "a transaction that wrote nothing has a tag"
     return {text: ",".join(sorted(tags)) for tags, texts in transactions for text in texts}
+
+
+def web_peer(program):
+    path = ROOT / ".tools" / "web-peers" / "bin" / program
+    assert path.exists(), "run tools/install/web-peers.sh"
+    return str(path)
+
+
+def recipe(heading):
+    """The first block of code under a heading of the manual's page."""
+    page = (ROOT / "docs" / "shared-backends.md").read_text()
+    return re.search(f"## {heading}\n.*?```\\w+\n(.*?)```", page, re.DOTALL)[1]
