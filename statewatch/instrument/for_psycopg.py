@@ -117,15 +117,15 @@ def _execute(original: Function, cursor: Any, query: Any, **options: Any) -> Ste
             return (yield from original(cursor, query, **options))
     plan = yield from _open(connection, query.query)
     if plan is None:
-        yield from original(cursor, query, **options)
+        results = yield from original(cursor, query, **options)
         if connection._pipeline and state.owner:
             # There is no telling where a pipeline will commit, so each statement has its message.
             _queue(connection, tagging.message_for(state.owner))
             state.owner = None
-        return None
+        return results
     try:
         with _sending(query, plan.sql.encode("latin-1")):
-            yield from original(cursor, query, **options)
+            results = yield from original(cursor, query, **options)
     except Exception as error:
         with suppress(Exception):
             yield from _close(connection)
@@ -133,10 +133,10 @@ def _execute(original: Function, cursor: Any, query: Any, **options: Any) -> Ste
             raise
         tagging.warn_of_own_commits()
         return (yield from original(cursor, query, **options))
-    if plan.added:
-        results = [each for number, each in enumerate(cursor._results) if number not in plan.added]
-        cursor._results = results
-    return (yield from _close(connection))
+    for number in reversed(plan.added):
+        del (results or cursor._results)[number]  # psycopg 3.1 returns them; 3.2 has stored them
+    yield from _close(connection)
+    return results
 
 
 def _hook_cursors(psycopg: Any) -> None:

@@ -65,8 +65,11 @@ def slot_on(app):
         connection.execute(
             "select pg_create_logical_replication_slot(%s, 'pgoutput', true)", [app.name]
         )
-        yield lambda: _transactions(connection, app.name)
-        connection.execute("drop publication notes")
+        try:
+            yield lambda: _transactions(connection, app.name)
+        finally:
+            connection.execute("drop publication notes")
+            connection.execute("select pg_drop_replication_slot(%s)", [app.name])
 
 
 def _transactions(connection, slot):

@@ -83,6 +83,22 @@ def test_a_procedure_that_commits_works_and_is_reported(app):
     assert "commits by itself cannot be tagged" in done.stderr
 
 
+def test_asyncpg_still_prepares_a_stale_statement_again(make_app):
+    program = """
+import asyncio, sys, asyncpg
+from statewatch.instrument import acting_for
+async def main():
+    connection = await asyncpg.connect(sys.argv[1])
+    for column in "ab":
+        await connection.execute(f"alter table notes add {column} int")
+        print(len(await connection.fetchrow("insert into notes default values returning *")))
+with acting_for("r-1"):
+    asyncio.run(main())
+"""
+    done = run(sys.executable, "-c", program, make_app(NOTES, install=False).owner_url)
+    assert (done.stdout, done.stderr) == ("3\n4\n", "")
+
+
 def test_a_role_that_may_not_emit_messages_still_writes_and_is_told(make_app):
     app = make_app(NOTES, install=False)
     revoke = """do $$ declare f regprocedure; begin

@@ -17,6 +17,7 @@ from tests.instrument.support import (
 )
 from tests.mcp.support import Mcp, installed, text
 from tests.support.sidecar import eventually
+from tests.wal.support import WatchedApplication
 
 POLICY = """
 version: 1
@@ -94,6 +95,24 @@ def test_calls_of_two_runs_overlap_and_share_a_prepared_statement(
         client.call("note", other, text="otherc")
     assert notes_of(sidecar.finish(one)) == ["one a", "one c"]
     assert notes_of(sidecar.finish(other)) == ["othera", "otherb", "otherc"]
+
+
+@pytest.mark.long
+def test_the_same_command_serves_capture_from_the_wal(cluster, serve):
+    app = WatchedApplication(cluster, NOTES)
+    server = {"command": TOOLS, "env": {"DATABASE_URL": app.owner_url}}
+    sidecar = serve(app, POLICY, mcp={"notes": server})
+    one, other, client = sidecar.open(), sidecar.open(), Mcp(sidecar, "notes")
+    client.call("note", one, text="one!")
+    client.call("note", other, text="other")
+    app.sql("select note('of a person')")
+    judged = [sidecar.finish(run) for run in (one, other)]
+    assert [(run["verdict"], notes_of(run)) for run in judged] == [
+        ("fail", ["one!"]),
+        ("pass", ["other"]),
+    ]
+    sidecar.stop()
+    app.drop()
 
 
 def test_a_late_job_is_its_own_runs_in_anothers_turn(serial, serial_client):

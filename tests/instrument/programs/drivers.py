@@ -102,6 +102,9 @@ def with_psycopg():
                 seen.append(cursor.rowcount)
                 seen.append(list(cursor.stream("select note(%s)", [f"{who} {kind} stream"])))
                 connection.commit()
+            with failing(), auto.pipeline():
+                auto.execute(INSERT, [f"{who} undone"])
+                auto.execute("select 1 / 0")
             with failing(), auto.cursor().copy("copy notes (text) from stdin") as copy:
                 copy.write_row([f"{who} undone"])
                 raise ValueError("in a copy")
