@@ -2,10 +2,11 @@
 
 import http.client
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from benchmarks.tables import Tables, write_statement
 from statewatch.core import jsontext
 from statewatch.core.errors import BadInput
 from statewatch.demo.stack import DemoDatabase, DemoSidecar, private_stack
+from statewatch.ledger import reading, undos
+from statewatch.repair import undoing
 from statewatch.runs.opening import RUN_ID
 
 KINDS = ("wrong", "missing", "extra")
@@ -32,6 +35,7 @@ class Options:
     workflow: str | None = None  # the domain's name when left out
     params: Mapping[str, Any] = field(default_factory=dict)  # besides each task's own
     capture: str = "gate"  # with `wal`, the owner writes, and tags each transaction
+    undo: bool = False  # undo each run, and check that the tables are as they were
     dialogue: bool = False  # give each run its recorded messages
     # Makes a task's intents of its `expect`. Each run is finished with them.
     intents: Callable[[Sequence[Document]], list[Document]] | None = None
@@ -88,9 +92,16 @@ class Player:
         url = replay.sidecar.gate_url or replay.database.owner_url
         self._writer = psycopg.connect(url, autocommit=True)
         self._admin = psycopg.connect(replay.database.superuser_url, autocommit=True)
+        self._repairing = ExitStack()
+        if options.undo:
+            self._ledger = self._repairing.enter_context(
+                reading.connect(replay.database.ledger_url)
+            )
+            self._owner = self._repairing.enter_context(undoing.connect(replay.database.owner_url))
         self.tables = Tables(self._admin, replay.domain)
 
     def close(self) -> None:
+        self._repairing.close()
         for connection in (self._http, self._writer, self._admin):
             connection.close()
 
@@ -102,8 +113,19 @@ class Player:
         ending = {"ending": run["ending"], "messages": said, "intents": intents}
         judged = self._post(f"/v1/runs/{run_id}/finish", ending)
         mismatches = [] if self._options.policies else failures + self._compare(task, run, judged)
+        if self._options.undo:
+            mismatches += self._undo(judged["id"])
         self.tables.undo(write for call in run["calls"] for write in call["writes"])
         return Replayed(run, judged, mismatches)
+
+    def _undo(self, run_id: str) -> list[str]:
+        deadline = time.monotonic() + 30  # its ending reaches the ledger just after the answer
+        while not undos.ending_of(self._ledger, run_id)[0] and time.monotonic() < deadline:
+            time.sleep(0.005)
+            reading.catch_up(self._ledger)
+        report = undoing.Undoer(self._ledger, self._owner, run_id).apply("replay", "a test")
+        mismatches = [f"its undo met a conflict: {each.message}" for each in report.conflicts]
+        return mismatches + [f"its undo left {name} changed" for name in self.tables.differing()]
 
     def _opening(self, task: Document, run: Document) -> Document:
         options, run_id = self._options, str(run["id"])

@@ -46,6 +46,7 @@ def _show(results: Sequence[DomainReplay], options: Options, found: Sequence[str
     else:
         agreed = sum(not run.mismatches for run in runs)
         tables = ", and left the tables as they should be" if options.per_run else ""
+        tables += ", and were undone to the identical database" if options.undo else ""
         console.print(
             f"{agreed:,} of {len(runs):,} runs got their label's verdict and kinds{tables}."
         )
@@ -89,6 +90,7 @@ def main(
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="For every run.")
     ] = None,
     skip: Annotated[list[str] | None, typer.Option(metavar="TASK", help="Leave it out.")] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Undo each run, and compare.")] = False,
     keep: Annotated[bool, typer.Option("--keep", help="Leave the ledgers up to read.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -102,7 +104,7 @@ def main(
     if per_run and capture == Capture.WAL:
         raise BadInput("--per-run holds a run's transaction, which takes the gate.")
     params = dict(pair.split("=", 1) for pair in param or ())
-    options = Options(per_run, policies or (), workflow, params, capture.value)
+    options = Options(per_run, policies or (), workflow, params, capture.value, undo)
     domains, errors = read_corpus(folder, skip or ()), Console(stderr=True)
     own_the_process()
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=errors) as bar:

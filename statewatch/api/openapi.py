@@ -18,6 +18,7 @@ from statewatch.core.model import (
     ReviewVerdict,
     Ruling,
     Speaker,
+    UndoState,
     Verdict,
     WarningKind,
 )
@@ -190,6 +191,24 @@ class ErasureAnswer(_Answer):
     """Its net changes, as `table`, `op` and a number of `records`."""
 
 
+class UndoAnswer(_Answer):
+    """The latest attempt to put back what the run changed."""
+
+    state: UndoState
+    """`begun` until it is known whether it committed."""
+    by: str
+    reason: str
+    login: str
+    database: str
+    records: int
+    tables: list[str]
+    partial: bool
+    """Some changes were ignored, or could not be put back."""
+    ignored: list[str]
+    triggers: bool
+    at: datetime
+
+
 class RunAnswer(_Answer):
     id: str
     agent: str
@@ -212,7 +231,7 @@ class RunAnswer(_Answer):
     silent: bool
     """It failed, though it ended cleanly and its last call was no error."""
     committed: bool
-    """Whether `changes` are in the database."""
+    """Whether `changes` reached the database. An `undo` may have taken them back since."""
     findings: list[FindingAnswer]
     errors: list[UnjudgedAnswer]
     warnings: list[WarningAnswer]
@@ -222,6 +241,7 @@ class RunAnswer(_Answer):
     """The net changes, with whole rows."""
     erased: ErasureAnswer | None
     review: ReviewAnswer | None
+    undo: UndoAnswer | None
     resolution: ResolutionAnswer | None
     earlier_resolutions: list[ResolutionAnswer]
     """Those that were corrected, oldest first."""

@@ -86,6 +86,7 @@ class RunApi:
             run = await self.runs.get(_run_id(request))
             await self.reviewer.refresh(run)
             await self._refresh_resolutions(run)
+            await self._refresh_undo(run)
             return self._run(run)
         body = await self._read(request, AmendRun)
         run = await self.runs.amend(
@@ -151,6 +152,11 @@ class RunApi:
         if run.ending and (run.is_resolvable or run.review):
             with suppress(Unavailable):
                 run.resolutions = await self.runs.context.store.resolutions_of(run.id)
+
+    async def _refresh_undo(self, run: Run) -> None:
+        if run.is_undoable:
+            with suppress(Unavailable):
+                run.undo = await self.runs.context.store.undo_of(run.id)
 
     async def _read(self, request: Request, model: type[BodyType]) -> BodyType:
         return await read_body(request, model, self.body_limit)

@@ -19,6 +19,7 @@ from statewatch.core.model import (
     Review,
     Run,
     RunResolution,
+    RunUndo,
     Unjudged,
 )
 from statewatch.core.records import Change
@@ -94,6 +95,7 @@ def run_lines(
         "trace": run.trace_id,
     }
     yield from (f"  {name:9}{plain(fact)}" for name, fact in facts.items() if fact)
+    yield from _section("Undo", [_undo(run.undo)] if run.undo else ())
     yield from _section("Resolution", resolution_lines(run.resolutions))
     yield from _section("Intents", _intents(run.intent_lists, full))
     yield from _section("Findings", _findings(run.findings, run.errors, full))
@@ -128,6 +130,11 @@ def resolution_lines(resolutions: Sequence[RunResolution]) -> Iterator[str]:
 
 def _count(erased: Mapping[str, Any]) -> str:
     return f"{_word(erased['op'])} {plain(erased['table'])}: {erased['records']:,} erased"
+
+
+def _undo(undo: RunUndo) -> str:
+    ignored = f" (ignored: {', '.join(undo.ignored)})" if undo.ignored else ""
+    return plain(f"{undo.outcome} by {undo.by} at {_time(undo.at)} UTC{ignored}: {undo.reason}")
 
 
 def _intents(lists: Sequence[IntentList], full: bool) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from statewatch.cli import _ledger as options
-from statewatch.cli import _resolving
+from statewatch.cli import _resolving, _undo
 from statewatch.cli._shared import JsonOption, LedgerOption, print_json
 from statewatch.core.errors import BadInput, NotFound
 
@@ -33,6 +33,7 @@ def register(app: typer.Typer) -> None:
     group = typer.Typer(help="Read and resolve recorded runs.", no_args_is_help=True)
     group.command("list")(list_runs)
     group.command("show")(show)
+    group.command("undo")(_undo.undo)
     group.command("resolve")(_resolving.resolve)
     group.command("false-alarms")(_resolving.false_alarms)
     app.add_typer(group, name="runs")

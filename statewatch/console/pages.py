@@ -1,5 +1,6 @@
 """What each page shows, read from the ledger."""
 
+import shlex
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -88,6 +89,7 @@ def run(connection: SyncConnection, query: PageQuery) -> Document:
     return {
         "run": found,
         "doubts": doubts,
+        "undo_command": _undo_command(found.id),
         "rules": RuleTexts(reading.policy_texts(connection, found), found.request),
         "requests": approvals.requests_of(connection, found.decisions),
         "findings": query.part(found.findings, "findings", ROWS),
@@ -95,6 +97,11 @@ def run(connection: SyncConnection, query: PageQuery) -> Document:
         "said": query.part(found.messages, "dialogue", 2 * ROWS),
         "steps": query.part(_steps(found), "steps", ROWS),
     }
+
+
+def _undo_command(run_id: str) -> str:
+    urls = '--ledger "$LEDGER_URL" --database "$OWNER_URL"'
+    return f"statewatch runs undo {shlex.quote(run_id)} {urls}"
 
 
 def reviewed(connection: SyncConnection, query: PageQuery) -> Document:

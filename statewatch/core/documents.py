@@ -192,6 +192,7 @@ def _lazy_run_document(run: Run, redaction: Redaction, *, parsed: bool) -> Docum
         "review": run.review and asdict(run.review),
         "resolution": run.resolution and asdict(run.resolution),
         "earlier_resolutions": [asdict(each) for each in run.resolutions[:-1]],
+        "undo": run.undo and asdict(run.undo),
         "messages": [utterance_document(utterance, redaction) for utterance in run.messages],
         "dialogue_cut": run.dialogue_cut,
         "changes": (shown(change) for change in list(run.changes)),

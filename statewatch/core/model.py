@@ -9,7 +9,7 @@ from typing import Any, Final, Literal
 
 from statewatch.core.netting import NetChanges
 from statewatch.core.records import Change
-from statewatch.core.redaction import is_redacted, quotes_hash
+from statewatch.core.redaction import is_redacted, is_withheld, quotes_hash
 
 Kind = Literal["wrong", "missing", "extra"]
 Ruling = Literal["allowed", "blocked", "would_block", "held", "error"]
@@ -24,6 +24,7 @@ Origin = Literal["api", "implicit", "call", "transaction"]
 
 ReviewVerdict = Literal["ok", "suspect", "error"]
 ResolvedAs = Literal["fixed", "false-alarm", "accepted"]
+UndoState = Literal["begun", "done", "failed"]
 Subject = Literal["commit", "call", "probe"]
 Speaker = Literal["system", "user", "assistant", "tool"]
 WarningKind = Literal["gate_unused", "unprobed_tool", "unread_failure"]
@@ -262,6 +263,40 @@ class RunResolution:
     at: datetime = field(default_factory=now)
 
 
+@dataclass(frozen=True, slots=True)
+class RunUndo:
+    """A person's putting back of what a run changed. It has no say in the run's verdict."""
+
+    state: UndoState
+    by: str
+    reason: str
+    login: str  # the database role that wrote the rows
+    database: str
+    records: int
+    tables: Sequence[str] = ()  # in which rows were put back
+    partial: bool = False  # some of the run's changes were ignored, or could not be put back
+    ignored: Sequence[str] = ()  # globs of tables and columns
+    triggers: bool = True  # whether the application's triggers fired
+    at: datetime = field(default_factory=now)
+
+    def covers(self, change: Change) -> bool:
+        """Whether a committed change is known to have been put back, but for ignored columns."""
+        if self.state != "done" or change.table.virtual:
+            return False
+        if not self.partial:
+            return True
+        places = [change.table.positions[name] for name in change.changed_columns()]
+        texts = [row[at] for row in (change.before, change.after) if row for at in places]
+        return change.table.name in self.tables and not any(map(is_withheld, texts))
+
+    @property
+    def outcome(self) -> str:
+        """In words that `by` and a name can follow."""
+        done = "undone in part" if self.partial else "undone"
+        others = {"begun": "begun, with no outcome recorded,", "failed": "tried and rolled back"}
+        return others.get(self.state, done)
+
+
 @dataclass(slots=True, eq=False)
 class IntentList:
     """What the customer wants, as it was stated at one time."""
@@ -311,6 +346,7 @@ class Run:
     warnings: list[RunWarning] = field(default_factory=list)
     committed: bool = True  # whether `changes` are in the database
     review: Review | None = None  # the latest
+    undo: RunUndo | None = None  # the latest attempt
     resolutions: list[RunResolution] = field(default_factory=list)  # each corrects the one before
     erased: Erasure | None = None  # then it has no rows, values or texts, whatever it did
 
@@ -327,6 +363,12 @@ class Run:
     @property
     def inexact_rules(self) -> list[str]:
         return sorted({rule for decision in self.decisions for rule in decision.inexact_rules})
+
+    @property
+    def is_undoable(self) -> bool:
+        """Whether it has ended, and the ledger has rows that it committed to the database."""
+        committed = (change for each in self.decisions if each.committed for change in each.changes)
+        return self.ending is not None and any(not change.table.virtual for change in committed)
 
     @property
     def is_whole_job(self) -> bool:

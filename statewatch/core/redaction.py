@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from statewatch.core import jsontext
 from statewatch.core.credentials import looks_secret
-from statewatch.core.records import Column, Row, Table
+from statewatch.core.records import UNKNOWN, Column, Row, Table
 
 PREFIX = "redacted:"
 _HASH = re.compile(PREFIX + "[0-9a-f]{32}")
@@ -18,6 +18,11 @@ _HASH = re.compile(PREFIX + "[0-9a-f]{32}")
 
 def is_redacted(value: object) -> bool:
     return isinstance(value, str) and _HASH.fullmatch(value) is not None
+
+
+def is_withheld(text: str | None) -> bool:
+    """Whether a cell of a recorded row only stands for its value."""
+    return text == UNKNOWN or is_redacted(text)
 
 
 def has_hash(value: Any) -> bool:

@@ -20,8 +20,10 @@ from statewatch.core.model import (
     Review,
     Run,
     RunResolution,
+    RunUndo,
     RunWarning,
     Suspicion,
+    UndoState,
     Unjudged,
 )
 from statewatch.core.records import Change
@@ -35,7 +37,12 @@ RUN_ENTRIES = """
 POLICY_ENTRY = "select body from statewatch.entries where ref = %s order by seq desc limit 1"
 PRUNED = Unjudged("The beginning of this run was pruned from the ledger, so it is not shown whole.")
 TOO_LARGE = Unjudged("The run is too large to be loaded whole (limits.run_bytes).")
-_VALUES_LOST = Unjudged("An entry that held long values of this run's rows is missing.")
+VALUES_LOST = Unjudged("An entry that held long values of this run's rows is missing.")
+_UNDO_STATES: dict[str, UndoState] = {
+    "undo_begun": "begun",
+    "undo": "done",
+    "undo_failed": "failed",
+}
 
 _Value = TypeVar("_Value", Finding, Unjudged, Approval, ApprovalNeed, RunWarning)
 
@@ -90,6 +97,8 @@ class Assembly:
             run.review = decode_review(data["review"])
         if "resolution" in data:
             run.resolutions.append(decode_resolution(data["resolution"]))
+        if "undo" in data:
+            run.undo = decode_undo(entry)
         if "call" in data:
             self._add_call(_call(data["call"]))
         if "decision" in data:
@@ -113,7 +122,7 @@ class Assembly:
         if run.is_whole_job and not self._opened:
             run.errors = [*run.errors, PRUNED]
         elif any(self._decisions[each].kept for each in self._lacking):
-            run.errors = [*run.errors, _VALUES_LOST]
+            run.errors = [*run.errors, VALUES_LOST]
         if self._is_full and TOO_LARGE not in run.errors:
             run.errors = [*run.errors, TOO_LARGE]
         return run
@@ -231,6 +240,11 @@ def _erasure(document: Document) -> Erasure:
     fields = _fields(Erasure, document)
     fields["at"] = datetime.fromisoformat(document["at"])
     return Erasure(**fields)
+
+
+def decode_undo(entry: Document) -> RunUndo:
+    state, at = _UNDO_STATES[entry["kind"]], datetime.fromisoformat(entry["at"])
+    return RunUndo(state, at=at, **_fields(RunUndo, entry["data"]["undo"]))
 
 
 def _fields(kind: Any, document: Document) -> Document:

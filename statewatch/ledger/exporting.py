@@ -118,7 +118,7 @@ def _fields(body: bytes) -> Document:
     decision = data.get("attempt", data).get("decision", {})
     call = decision.get("call") or data.get("call", {})
     approval = data.get("approval", {})
-    resolution = data.get("resolution", {})
+    resolution = data.get("resolution") or data.get("undo", {})
     findings = data.get("end", {}).get("findings") or decision.get("findings", ())
     asked = [approval] if approval else decision.get("approvals", ())
     return fields | {

@@ -76,7 +76,7 @@ _DATA: _Kept = {
         "findings": _whole("kind") | _blank("message"),
     },
     "undo": {
-        **_whole("by", "login", "database", "records", "partial", "ignored", "triggers"),
+        **_whole("by", "login", "database", "records", "tables", "partial", "ignored", "triggers"),
         **_blank("reason"),
     },
     "resolution": _whole("outcome", "by", "at", "raised_by", "mistaken") | _blank("reason"),

@@ -13,10 +13,18 @@ import structlog
 from statewatch.config.settings import Settings
 from statewatch.core import jsontext
 from statewatch.core.errors import Unavailable
-from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run, RunResolution
+from statewatch.core.model import (
+    Approval,
+    ApprovalNeed,
+    Call,
+    Decision,
+    Run,
+    RunResolution,
+    RunUndo,
+)
 from statewatch.core.redaction import Redaction
 from statewatch.database.lines import Patience
-from statewatch.ledger import approvals, resolutions
+from statewatch.ledger import approvals, resolutions, undos
 from statewatch.ledger.announcing import Announcer
 from statewatch.ledger.checkpoints import load_private_key
 from statewatch.ledger.encoding import Encoder
@@ -209,6 +217,11 @@ class LedgerStore:
         if not self.healthy:  # an answer from memory must not wait for an outage
             raise Unavailable("The ledger is not available.")
         return bool(await self._reader.value(_IS_ERASED, [label(run_id)]))
+
+    async def undo_of(self, run_id: str) -> RunUndo | None:
+        if not self.healthy:
+            raise Unavailable("The ledger is not available.")
+        return await undos.latest(self._reader, run_id)
 
     async def count_commits(self, run_id: str) -> int:
         await self.flush()

@@ -9,7 +9,15 @@ from pydantic import SecretStr
 
 from statewatch.config.settings import Settings
 from statewatch.core.errors import Unavailable
-from statewatch.core.model import Approval, ApprovalNeed, Call, Decision, Run, RunResolution
+from statewatch.core.model import (
+    Approval,
+    ApprovalNeed,
+    Call,
+    Decision,
+    Run,
+    RunResolution,
+    RunUndo,
+)
 from statewatch.core.records import Catalog, Row
 from statewatch.core.redaction import Redaction
 from statewatch.policy import PolicySet
@@ -49,6 +57,9 @@ class MemoryStore:
 
     async def is_erased(self, run_id: str) -> bool:
         return False
+
+    async def undo_of(self, run_id: str) -> RunUndo | None:
+        return None
 
     async def count_commits(self, run_id: str) -> int:
         return 0

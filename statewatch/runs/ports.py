@@ -14,6 +14,7 @@ from statewatch.core.model import (
     Decision,
     Run,
     RunResolution,
+    RunUndo,
     Unjudged,
 )
 from statewatch.core.records import Catalog, Change
@@ -74,6 +75,9 @@ class Store(Protocol):
 
     async def is_erased(self, run_id: str) -> bool:
         """Raises Unavailable."""
+
+    async def undo_of(self, run_id: str) -> RunUndo | None:
+        """The latest attempt. Raises Unavailable."""
 
     async def count_commits(self, run_id: str) -> int:
         """How many of the run's commits it has entries for. Raises Unavailable."""

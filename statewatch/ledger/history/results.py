@@ -34,7 +34,7 @@ class RecordEvent(NamedTuple):
             ruling = decision.decision
             return ruling if ruling in ("blocked", "held") else "error"
         if decision.committed or self.change.table.virtual:
-            return "committed"
+            return "undone" if run.undo and run.undo.covers(self.change) else "committed"
         if run.rehearse:
             return "rehearsed"
         return "rolled_back" if run.ending else "uncommitted"
