@@ -20,7 +20,7 @@ from statewatch.runs.ports import Captured
 from statewatch.runs.service import RunRequest, Runs
 
 
-class _Transaction(NamedTuple):
+class _PlayedSql(NamedTuple):
     sql: str
     fate: Literal["kept", "refused", "outside"] = "kept"
 
@@ -54,8 +54,8 @@ async def play(bench: Workbench, suite: Suite, number: int) -> tuple[Run, list[s
                 await runs.amend(run.id, {}, intents=as_json(written.intents))
             with _located(where("calls", seq - 1, "messages")):
                 await runs.add_messages(run.id, read_messages(as_json(written.messages)))
-            transactions = [*map(_Transaction, written.sql)] + [
-                _Transaction(bench.sql_of(each.changes, where("calls", seq - 1)), each.fate)
+            transactions = [*map(_PlayedSql, written.sql)] + [
+                _PlayedSql(bench.sql_of(each.changes, where("calls", seq - 1)), each.fate)
                 for each in written.commits
             ]
             if problem := await _play_call(bench, runs, run, written, transactions):
@@ -75,7 +75,7 @@ def _located(where: str) -> Iterator[None]:
 
 
 async def _play_call(
-    bench: Workbench, runs: Runs, run: Run, written: CaseCall, transactions: list[_Transaction]
+    bench: Workbench, runs: Runs, run: Run, written: CaseCall, transactions: list[_PlayedSql]
 ) -> str | None:
     if written.tool is None:
         failure = await _run_tool(bench, runs, Claim(run_id=run.id), transactions)
@@ -94,7 +94,7 @@ async def _play_call(
 
 
 async def _run_tool(
-    bench: Workbench, runs: Runs, claim: Claim, transactions: list[_Transaction]
+    bench: Workbench, runs: Runs, claim: Claim, transactions: list[_PlayedSql]
 ) -> str | None:
     """It stops at an unforeseen refusal, or a failure. Gives PostgreSQL's words for the latter."""
     probed, failure = NetChanges(), None
@@ -110,7 +110,7 @@ async def _run_tool(
 
 
 async def _transact(
-    bench: Workbench, runs: Runs, claim: Claim, written: _Transaction, probed: NetChanges
+    bench: Workbench, runs: Runs, claim: Claim, written: _PlayedSql, probed: NetChanges
 ) -> bool:
     """Whether it went through. What it did to probed tables is added to `probed`."""
     async with bench.transaction(written.sql) as changes:

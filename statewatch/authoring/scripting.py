@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from datetime import datetime
 
 from statewatch.authoring.lacks import stand_in
-from statewatch.authoring.yamltext import Block
+from statewatch.authoring.yamltext import YamlBlock
 from statewatch.core.documents import Document
 from statewatch.core.model import Call, Decision, IntentList, Run, Utterance
 from statewatch.core.records import Change, Row, Table
@@ -16,7 +16,7 @@ def row_values(table: Table, row: Row, names: Iterable[str] | None = None) -> Do
     return {table.columns[at].name: stand_in(table.columns[at], row[at]) for at in positions}
 
 
-class Script:
+class CaseScript:
     """`workflows` are those that have a policy; an intent for another is to change nothing."""
 
     def __init__(self, run: Run, workflows: Collection[str], *, as_right: bool) -> None:
@@ -35,7 +35,7 @@ class Script:
             if "workflow" not in intent or intent["workflow"] in self._workflows
         ]
 
-    def _steps(self) -> list[Block]:
+    def _steps(self) -> list[YamlBlock]:
         within: defaultdict[str | None, list[Decision]] = defaultdict(list)
         listed = {call.id for call in self._run.calls if call.is_listed}
         for each in self._run.decisions:
@@ -46,10 +46,10 @@ class Script:
         moments += [(each.at, None, [each]) for each in within[None] if each.changes]
         moments.sort(key=lambda moment: moment[0])
         steps = [self._step(*moment) for moment in moments]
-        return steps + [Block(messages=_messages(self._unsaid))] * bool(self._unsaid)
+        return steps + [YamlBlock(messages=_messages(self._unsaid))] * bool(self._unsaid)
 
-    def _step(self, at: datetime, call: Call | None, decisions: Sequence[Decision]) -> Block:
-        step = Block()
+    def _step(self, at: datetime, call: Call | None, decisions: Sequence[Decision]) -> YamlBlock:
+        step = YamlBlock()
         heard = sum(each.at <= at.timestamp() * 1e9 for each in self._unsaid)
         if heard:
             step["messages"], self._unsaid = _messages(self._unsaid[:heard]), self._unsaid[heard:]
@@ -68,7 +68,7 @@ class Script:
             step["commits"] = commits
         return step
 
-    def _commits(self, decision: Decision) -> list[Block]:
+    def _commits(self, decision: Decision) -> list[YamlBlock]:
         """The decision's own, after one that makes its rows what it found them to be."""
         if not decision.changes:
             return []
@@ -77,9 +77,9 @@ class Script:
         if kept:
             for change in decision.changes:
                 self._apply(change)
-        own = Block() if kept else Block(fate="refused")
+        own = YamlBlock() if kept else YamlBlock(fate="refused")
         own["changes"] = [*map(_change, decision.changes)]
-        return [Block(fate="outside", changes=[*map(_change, by_others)]), own][not by_others :]
+        return [YamlBlock(fate="outside", changes=[*map(_change, by_others)]), own][not by_others :]
 
     def _prepare_for(self, changes: Sequence[Change]) -> list[Change]:
         """Adds to `given` what is met for the first time, and returns what others have changed."""

@@ -7,9 +7,9 @@ from itertools import chain
 from typing import NamedTuple
 
 from statewatch.authoring.lacks import tables_read, unsure_rules
-from statewatch.authoring.scripting import Script, row_values
+from statewatch.authoring.scripting import CaseScript, row_values
 from statewatch.authoring.surroundings import Surroundings, read_surroundings
-from statewatch.authoring.yamltext import Block, block_lines, escaped
+from statewatch.authoring.yamltext import YamlBlock, block_lines, escaped
 from statewatch.core.documents import Document
 from statewatch.core.errors import Conflict, NotFound
 from statewatch.core.model import Finding, Run
@@ -23,8 +23,8 @@ from statewatch.policy.rules import INTENTS
 _LARGEST_FILE = 1 << 20  # that `policy test` reads
 
 
-class Transcript(NamedTuple):
-    file: Block
+class PrintedCase(NamedTuple):
+    file: YamlBlock
     notes: list[str]
 
     @property
@@ -35,7 +35,7 @@ class Transcript(NamedTuple):
 
 def transcribe(
     connection: reading.SyncConnection, run_id: str, database: str | None = None
-) -> Transcript:
+) -> PrintedCase:
     """`database` supplies the rows that rules read."""
     run = reading.load_run(connection, run_id)
     if run is None:
@@ -52,7 +52,7 @@ def transcribe(
     if database and read:
         around = asyncio.run(read_surroundings(database, run, read))
     unsure = unsure_rules(run, rules, around.found)
-    script = Script(run, policies.workflows, as_right=run.resolved_as == "false-alarm")
+    script = CaseScript(run, policies.workflows, as_right=run.resolved_as == "false-alarm")
 
     case = _start(run, any("now" in rule.params for rule in rules))
     if given := _given(script, around):
@@ -66,7 +66,7 @@ def transcribe(
     case |= _due(run, unsure)
     written = [change.table for decision in run.decisions for change in decision.changes]
     file = _file(list(texts), [*written, *around.rows], case)
-    return Transcript(file, list(_notes(run, file, unsure, around)))
+    return PrintedCase(file, list(_notes(run, file, unsure, around)))
 
 
 def _own_rules(run: Run) -> list[Rule]:
@@ -78,17 +78,17 @@ def _own_rules(run: Run) -> list[Rule]:
     return rules
 
 
-def _start(run: Run, reads_the_time: bool) -> Block:
+def _start(run: Run, reads_the_time: bool) -> YamlBlock:
     began = run.started_at.isoformat()
-    case = Block(name=f"run {run.id}", recorded=began, workflow=run.workflow)
+    case = YamlBlock(name=f"run {run.id}", recorded=began, workflow=run.workflow)
     if params := ({"now": began} if reads_the_time else {}) | run.params:
         case["params"] = params
     case |= {k: v for k, v in (run.request or {}).items() if k in ("expect", "ignore")}
     return case
 
 
-def _given(script: Script, around: Surroundings) -> Block:
-    given = Block()
+def _given(script: CaseScript, around: Surroundings) -> YamlBlock:
+    given = YamlBlock()
     for table, rows in script.given.items():
         given.setdefault(table.name, []).extend(row_values(table, row) for row in rows)
     for table, rows in around.rows.items():
@@ -98,7 +98,7 @@ def _given(script: Script, around: Surroundings) -> Block:
     return given
 
 
-def _due(run: Run, unsure: Mapping[str, str]) -> Block:
+def _due(run: Run, unsure: Mapping[str, str]) -> YamlBlock:
     """What was found then, less what a person has called a false alarm, which must now not be."""
     mistaken = run.resolution.mistaken if run.resolution else ()
 
@@ -114,7 +114,7 @@ def _due(run: Run, unsure: Mapping[str, str]) -> Block:
         "approvals": sorted({n.rule for n in needs if f"{n.policy}/{n.rule}" not in unsure}),
         "unsure": [name for name in unsure if name not in mistaken],
     }
-    due = Block({key: items for key, items in lists.items() if items})
+    due = YamlBlock({key: items for key, items in lists.items() if items})
     if any(map(is_due, run.findings)):
         due["verdict"] = "fail"
     elif run.verdict == "pass" or run.resolved_as == "false-alarm":
@@ -122,8 +122,8 @@ def _due(run: Run, unsure: Mapping[str, str]) -> Block:
     return due
 
 
-def _file(policies: list[str], tables: list[Table], case: Block) -> Block:
-    file = Block(judged_by=policies)
+def _file(policies: list[str], tables: list[Table], case: YamlBlock) -> YamlBlock:
+    file = YamlBlock(judged_by=policies)
     if schemas := {table.schema for table in tables if not table.virtual} - {"public"}:
         file["schemas"] = ["public", *sorted(schemas)]
     if probed := {table.name for table in tables if table.virtual}:
@@ -132,7 +132,9 @@ def _file(policies: list[str], tables: list[Table], case: Block) -> Block:
     return file
 
 
-def _notes(run: Run, file: Block, unsure: Mapping[str, str], around: Surroundings) -> Iterator[str]:
+def _notes(
+    run: Run, file: YamlBlock, unsure: Mapping[str, str], around: Surroundings
+) -> Iterator[str]:
     yield (
         f"Run {run.id} as the ledger has it; its verdict was {run.verdict}. Save this as "
         "NAME_test.yaml in the folder with its policies and schema.sql."

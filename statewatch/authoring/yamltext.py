@@ -10,19 +10,19 @@ from statewatch.core import jsontext
 _WORD = re.compile(r"(?!(null|true|false|yes|no|on|off|y|n)\Z)[a-z_][\w.-]*", re.I | re.A)
 
 
-class Block(dict[str, Any]):
+class YamlBlock(dict[str, Any]):
     """A mapping that is written a key to a line. Any other takes one line."""
 
 
-def block_lines(block: Block) -> Iterator[str]:
+def block_lines(block: YamlBlock) -> Iterator[str]:
     for key, value in block.items():
-        if isinstance(value, Block) and value:
+        if isinstance(value, YamlBlock) and value:
             yield f"{inline(key)}:"
             yield from (f"  {line}" for line in block_lines(value))
         elif isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
             yield f"{inline(key)}:"
             for item in value:
-                first, *rest = block_lines(item) if isinstance(item, Block) else [inline(item)]
+                first, *rest = block_lines(item) if isinstance(item, YamlBlock) else [inline(item)]
                 yield f"  - {first}"
                 yield from (f"    {line}" for line in rest)
         else:
