@@ -26,7 +26,7 @@ def _blank(*names: str) -> dict[str, Any]:
 
 
 _HEAD = _whole(
-    *("format", *COLUMNS, "sidecar", "committed", "opens", "intents"),
+    *(*COLUMNS, "sidecar", "committed", "opens", "intents"),
     *("review", "resolution", "raised_by", "mistaken", "login"),
 )
 _FINDING = _whole("kind", "policy", "rule", "table", "column", "tool", "irreversible")
@@ -89,7 +89,7 @@ def remains_of(body: str, erasure: Document) -> str:
     data = _pared(entry["data"], _DATA) | {"erasure": erasure}
     if "rows" in entry["data"]:
         data["counts"] = counts(decode_changes(entry["data"]))
-    text = jsontext.dumps(_pared(entry, _HEAD) | {"format": ERASED_FORMAT, "data": data})
+    text = jsontext.dumps({"format": ERASED_FORMAT, **_pared(entry, _HEAD), "data": data})
     return (ascii_json(text) if body.isascii() else text).decode()
 
 

@@ -32,6 +32,7 @@ from tests.ledger.recording import (
 from tests.released.shop import dump
 
 MARK = "Zelda"
+SAMPLED = "select 1 from pg_stats where concat(histogram_bounds, most_common_vals) ~ %s"
 FOUND = Finding(
     "wrong", "support", "stay-open", MARK, "tickets", {"id": MARK}, "status", MARK, MARK
 )
@@ -127,12 +128,14 @@ def test_nothing_of_the_person_is_left_and_everything_verifies(
     report, record = ask(app, "report"), ("--record", "tickets", f"status={MARK}")
     assert ask(app, "history", "tickets", f"status={MARK}")["changes"] and marks_in(app) > 1000
 
+    app.sql("analyze statewatch.entries")
+    assert app.sql(SAMPLED, [MARK])
     assert "Would erase run marked" in erase(app, *record, "--dry-run").out
     assert marks_in(app) > 1000
     assert "Erased run marked" in erase(app, *record).out
     assert marks_in(app) == 0
     assert app.sql("select from statewatch.entry_terms where run = 'marked'") == []
-    assert app.sql("select from pg_stats where histogram_bounds::text ~ %s", [MARK]) == []
+    assert not app.sql(SAMPLED, [MARK])
 
     verified = ask(app, "audit", "verify", *trust)
     assert verified["ok"] and verified["erased"] > 10

@@ -66,7 +66,7 @@ class RecordHistory:
         """What to say if there is no event."""
         if self.gaps or self.notes:
             return "No change was found in what could be searched."
-        return "No agent has changed such a record, or tried to."
+        return "No agent has changed a row with these values, or tried to."
 
     def document(self) -> Document:
         changes = list(map(_event_document, self.events))

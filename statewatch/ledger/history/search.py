@@ -97,7 +97,11 @@ class _Search:
             raise BadInput(blind[0])
         self._note_unknowns(asked)
         places = sorted(self._events, key=lambda place: (place[0].at, place[1]))
-        return RecordHistory([self._events[place] for place in places], list(self._gaps))
+        history = RecordHistory([self._events[place] for place in places], list(self._gaps))
+        if not (places or table in self._tables.seen):
+            why = "no agent wrote one, or it is not watched"
+            history.notes.append(f"The ledger has no row of {name_of(table)}: {why}.")
+        return history
 
     def _select(
         self,

@@ -114,6 +114,8 @@ class KnownTables:
                 rows: list[Row] = self._application.execute(query, params).fetchall()
         except psycopg.Error as error:
             raise CannotRead(error.diag.message_primary or "the query failed") from None
+        except UnicodeError:
+            raise CannotRead("a value is no text") from None
         if len(rows) > _MOST_ROWS:
             raise CannotRead(f"over {_MOST_ROWS:,} of its rows match")
         return rows
