@@ -75,7 +75,7 @@ async def _survey_with(policies: PolicySet, catalog: Catalog, examiner: _Examine
         if bad_types := await _failures(policy, catalog, examiner, list(_param_trials(policy))):
             mistakes |= bad_types
             continue
-        for rule in (*policy.scope, *policy.rules):
+        for rule in policy.with_scope:
             problems = [*binding.unknown_tables(rule)]
             problems += [problem for tie in _ties(binding, rule) for problem in tie.problems]
             mistakes |= dict.fromkeys(map(_placed, problems[:_TABLES_PER_GLOB]))

@@ -23,7 +23,7 @@ from statewatch.policy.overlaps import Overlaps
 from statewatch.policy.reader import Judgement, Reader
 from statewatch.policy.rulebook import Binding, by_table
 from statewatch.policy.rules import INTENTS, Rule
-from statewatch.policy.scopes import Scope
+from statewatch.policy.scopes import RunScope
 from statewatch.policy.sets import PolicySet
 from statewatch.policy.strays import Strays, Tallies, TouchedView
 from statewatch.policy.unknowns import Unknowns
@@ -132,9 +132,9 @@ class Judge:
         unknowns.doubt_strays(inquiry.judgement)
         return inquiry.close()
 
-    def scope(self, *, by_expect: bool) -> Scope:
+    def scope(self, *, by_expect: bool) -> RunScope:
         """What picks its changes among everybody's: `scope` and, if so asked, `expect` rules."""
-        return Scope(
+        return RunScope(
             self.bindings(), lambda reader: self._inquiry(reader, None), by_expect=by_expect
         )
 

@@ -34,7 +34,7 @@ def lint(policies: PolicySet, *, syntax: bool = True) -> list[str]:
     """
     mistakes: list[str] = []
     for policy in policies.policies:
-        used = [expression for rule in policy.rules for expression in rule.expressions]
+        used = [expression for rule in policy.with_scope for expression in rule.expressions]
         for expression in (*used, *policy.unused_defines):
             sql = expression.sql(lambda _: "(null::text)")
             mistakes += _side_effects(policy, expression, sql)
@@ -46,7 +46,7 @@ def self_comparisons(policies: PolicySet) -> list[str]:
     """A warning, as `file:line: text`, for each comparison of a subquery's row with itself."""
     warnings = []
     for policy in policies.policies:
-        for expression in (e for rule in policy.rules for e in rule.expressions):
+        for expression in (e for rule in policy.with_scope for e in rule.expressions):
             try:
                 tree = _parsed(expression.sql(lambda _: "(null::text)"))
             except (SqlglotError, RecursionError):

@@ -230,6 +230,11 @@ class Policy:
     scope: tuple[Rule, ...] = ()  # each has nothing but its selector, and judges nothing
 
     @property
+    def with_scope(self) -> tuple[Rule, ...]:
+        """All that has SQL to be checked."""
+        return (*self.scope, *self.rules)
+
+    @property
     def holds_runs(self) -> bool:
         return (self.mode, self.commit) == ("enforce", "per_run")
 

@@ -66,7 +66,7 @@ class ScopeSelector:
         return {table.name for table in self.binding.all_tables(self.selector)}
 
 
-class Scope:
+class RunScope:
     """For a run's policies and params as they are now."""
 
     def __init__(

@@ -50,7 +50,7 @@ class RowImages(NamedTuple):
     new: Cells | None
 
 
-class Emitted(NamedTuple):
+class LogicalMessage(NamedTuple):
     """What `pg_logical_emit_message` was given."""
 
     is_transactional: bool
@@ -81,9 +81,9 @@ def truncated(message: bytes) -> list[bytes]:
     return [message[at : at + 4] for at in range(_BODY + 5, len(message), 4)]
 
 
-def emitted(message: bytes) -> Emitted:
+def emitted(message: bytes) -> LogicalMessage:
     prefix, at = _string(message, _BODY + 9)
-    return Emitted(bool(message[_BODY]), prefix, message[at + 4 :])
+    return LogicalMessage(bool(message[_BODY]), prefix, message[at + 4 :])
 
 
 def shape(message: bytes) -> Shape:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from statewatch.core.model import Unjudged
 from statewatch.core.records import Attributed, Change
-from statewatch.policy.scopes import Scope
+from statewatch.policy.scopes import RunScope
 from statewatch.runs.attribution import Claim
 from statewatch.runs.ports import Captured
 from statewatch.runs.service import Runs
@@ -15,7 +15,7 @@ from statewatch.wal import pgoutput
 from statewatch.wal.checks import listed
 from statewatch.wal.database import WatchedDatabase
 from statewatch.wal.pgoutput import Shape
-from statewatch.wal.rows import Decoder, Layout, Unreadable
+from statewatch.wal.rows import Decoder, Layout, UnfitRows
 from statewatch.wal.transactions import UNTAGGED_BYTES, Transaction
 from statewatch.wal.watches import Watch
 
@@ -28,7 +28,7 @@ _NOT_WHOLE = (
 _TOO_LARGE = f"a transaction of more than {_MOST_ROWS:,} rows without a tag reached into its scope"
 
 
-class _Part(NamedTuple):
+class _Candidate(NamedTuple):
     """Rows without a tag that a scope may pick."""
 
     transaction: Transaction
@@ -92,12 +92,14 @@ class Router:
                 self._note_dropped(name, last)
         for parts in _in_portions(wanted, names):
             await self._share_out(parts, scopes, deliveries)
+        for watch, scope in scopes.items():
+            watch.note_applied(scope)
 
     def _note_dropped(self, table: str, transaction: Transaction) -> None:
         self.dropped[table] = max(transaction.position, self.dropped.get(table, 0))
 
     async def _note_truncation(
-        self, transaction: Transaction, shape: Shape, scopes: Mapping[Watch, Scope]
+        self, transaction: Transaction, shape: Shape, scopes: Mapping[Watch, RunScope]
     ) -> None:
         if layout := await self._decoder.layout(shape):
             self._note_dropped(layout.table.name, transaction)
@@ -106,7 +108,7 @@ class Router:
                     watch.gap(f"{layout.table.name}, which is in its scope, was truncated")
 
     async def _share_out(
-        self, parts: Sequence[_Part], scopes: Mapping[Watch, Scope], deliveries: _Deliveries
+        self, parts: Sequence[_Candidate], scopes: Mapping[Watch, RunScope], deliveries: _Deliveries
     ) -> None:
         decoded = [(part, await self._decode(part, scopes)) for part in parts]
         await self._until_visible([part.transaction for part in parts])
@@ -133,10 +135,10 @@ class Router:
                 elif own := [change for change in mine if claims[id(change)] == 1]:
                     deliveries[watch].append(_Delivery(part.transaction, own))
 
-    async def _decode(self, part: _Part, scopes: Mapping[Watch, Scope]) -> list[Change]:
+    async def _decode(self, part: _Candidate, scopes: Mapping[Watch, RunScope]) -> list[Change]:
         try:
             return await self._decoder.changes(part.rows)
-        except Unreadable as why:
+        except UnfitRows as why:
             for layout in filter(None, [await self._decoder.layout(each) for each in part.rows]):
                 self._note_dropped(layout.table.name, part.transaction)
                 for watch, scope in scopes.items():
@@ -173,13 +175,13 @@ class Router:
         changes: Sequence[Change] = ()
         try:
             changes = await self._decoder.changes(transaction.rows)
-        except Unreadable as why:
+        except UnfitRows as why:
             reasons.append(f"its transaction cannot be read: {why}")
         return Captured(changes, list(map(Unjudged, reasons)))
 
 
 def _suspects(
-    shape: Shape, layout: Layout, batch: Sequence[Transaction], scopes: Mapping[Watch, Scope]
+    shape: Shape, layout: Layout, batch: Sequence[Transaction], scopes: Mapping[Watch, RunScope]
 ) -> Sequence[Transaction]:
     """Those that may have a row of this shape which a scope picks, found without parsing one."""
     spellings: set[bytes] = set()
@@ -205,8 +207,8 @@ def _is_sent(shape: Shape, layout: Layout, position: int) -> bool:
 
 def _in_portions(
     wanted: Mapping[Transaction, set[str]], names: Mapping[Shape, str]
-) -> Iterator[list[_Part]]:
-    portion: list[_Part] = []
+) -> Iterator[list[_Candidate]]:
+    portion: list[_Candidate] = []
     size = 0
     for transaction, tables in wanted.items():
         rows = {s: found for s, found in transaction.rows.items() if names.get(s) in tables}
@@ -214,12 +216,16 @@ def _in_portions(
         if count > _MOST_ROWS or not transaction.is_whole:
             for shape, messages in rows.items():
                 for start in range(0, len(messages), _MOST_ROWS):
-                    yield [_Part(transaction, {shape: messages[start : start + _MOST_ROWS]}, False)]
+                    yield [
+                        _Candidate(
+                            transaction, {shape: messages[start : start + _MOST_ROWS]}, False
+                        )
+                    ]
             continue
         if size + count > _MOST_ROWS:
             yield portion
             portion, size = [], 0
-        portion.append(_Part(transaction, rows, True))
+        portion.append(_Candidate(transaction, rows, True))
         size += count
     if portion:
         yield portion

@@ -22,7 +22,7 @@ left join pg_type t on t.oid = type::oid order by number
 """
 
 
-class Unreadable(Exception):
+class UnfitRows(Exception):
     """Rows that cannot be made into changes. It says why, as the end of a sentence."""
 
 
@@ -62,24 +62,24 @@ class Decoder:
         return layout and layout._replace(is_watched=is_watched)
 
     async def changes(self, rows: Mapping[Shape, Sequence[bytes]]) -> list[Change]:
-        """Of one transaction. Raises Unreadable."""
+        """Of one transaction. Raises UnfitRows."""
         by_name: dict[str, tuple[Table, list[Row], list[Row]]] = {}
         for shape, messages in rows.items():
             layout = await self.layout(shape)
             if layout is None:
-                raise Unreadable("it wrote to a table that has since been dropped")
+                raise UnfitRows("it wrote to a table that has since been dropped")
             if not layout.is_watched:
                 continue
             table, gone, come = by_name.setdefault(layout.table.name, (layout.table, [], []))
             if table.columns != layout.table.columns:
-                raise Unreadable(f"it altered {table.name} between two writes to it")
+                raise UnfitRows(f"it altered {table.name} between two writes to it")
             befores, afters = await _rows(shape, layout, messages)
             gone += await self._completed(layout, befores)
             come += await self._completed(layout, afters)
         try:
             return [change for parts in by_name.values() for change in changes_between(*parts)]
         except ValueError as error:
-            raise Unreadable(str(error)) from None
+            raise UnfitRows(str(error)) from None
 
     async def _lay_out(self, shape: Shape, *, is_new: bool) -> Layout | None:
         database = self._database
@@ -151,7 +151,7 @@ async def _rows(
         after = None if new is None else layout.row(new)
         if before and not shape.has_full_identity:
             if not (table.key and identifying.issuperset(table.key)):
-                raise Unreadable(f"the replica identity of {table.name} is not its key, nor FULL")
+                raise UnfitRows(f"the replica identity of {table.name} is not its key, nor FULL")
             before = written.pop(table.identity(before), before)
             after = after and tuple(
                 was if now is UNKNOWN else now for was, now in zip(before, after, strict=True)

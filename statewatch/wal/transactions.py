@@ -99,7 +99,7 @@ class Assembler:
             self._descriptions[relation] = description
             self._shapes[relation] = pgoutput.shape(message)
 
-    def _add_tag(self, emitted: pgoutput.Emitted) -> None:
+    def _add_tag(self, emitted: pgoutput.LogicalMessage) -> None:
         if emitted.prefix != TAG:
             return
         run_id, current = emitted.content.decode(errors="replace"), self._current

@@ -9,7 +9,7 @@ from statewatch.core.records import Catalog
 from statewatch.policy.reader import Judgement, Reader
 from statewatch.policy.rulebook import Binding
 from statewatch.policy.rules import Rule
-from statewatch.policy.scopes import Scope, ScopeSelector
+from statewatch.policy.scopes import RunScope, ScopeSelector
 from statewatch.runs.live import LiveRun
 from statewatch.wal.checks import listed
 
@@ -25,7 +25,7 @@ class Watch:
         self.saw_tag = False
         self.passed_over: set[str] = set()  # tables with changes that its scope did not pick
         self._dropped, self._tags_suffice = dropped, tags_suffice
-        self._scope: Scope | None = None
+        self._scope: RunScope | None = None
         self._scope_is_for: object = None
         # Selectors that came after a change which they might have picked had been let go, by
         # signature. Each with the number of calls that the run had made by then.
@@ -39,19 +39,25 @@ class Watch:
         if (error := Unjudged(why)) not in self.live.errors:
             self.live.errors.append(error)
 
-    def scope(self, catalog: Catalog) -> Scope:
+    def scope(self, catalog: Catalog) -> RunScope:
         """As the run's params and intents now have it."""
         live, run = self.live, self.live.run
         state = (live.policies, sum(value is not None for value in run.params.values()), catalog)
         if self._scope is None or state != self._scope_is_for:
-            earlier = self._scope.selectors if self._scope else ()
-            known = {one.signature for one in earlier if one.is_usable}
+            earlier = self._scope
             self._scope = live.judge.scope(by_expect=not self._tags_suffice)
             self._scope_is_for = state
-            for one in self._scope.selectors:
-                if one.signature not in known and self._missed(one.tables):
-                    self._late[one.signature] = len(run.calls)
+            self.note_applied(earlier)
         return self._scope
+
+    def note_applied(self, applied: RunScope | None) -> None:
+        """Changes were let go by this scope. What the present one has beyond it came too late."""
+        if self._scope is None or self._scope is applied:
+            return
+        known = {one.signature for one in applied.selectors if one.is_usable} if applied else set()
+        for one in self._scope.selectors:
+            if one.signature not in known and self._missed(one.tables):
+                self._late[one.signature] = len(self.live.run.calls)
 
     async def add_doubts(
         self, judgement: Judgement, catalog: Catalog, unpublished: Sequence[str], reader: Reader

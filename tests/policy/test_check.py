@@ -36,6 +36,10 @@ def rule(text, head=""):
     return f"name: p\nrequire:\n  - table: tickets\n    {text}\n{head}"
 
 
+def scope(text):
+    return f"name: p\nscope:\n  - {{table: tickets, {text}}}"
+
+
 def assert_mistake(result, line, complaint):
     assert result.exit_code == 1
     (shown,) = result.stdout.splitlines()
@@ -52,6 +56,10 @@ def assert_mistake(result, line, complaint):
         (rule("check: nwe.id > 0"), 4, "did you mean `new`?"),
         (rule("check: new.id = who", "params: {who: int}"), 4, ":who"),
         (rule("check: a", "define:\n  a: nextval('s') > 0"), 6, "read-only"),
+        (scope("where: customer = 1"), 3, "new.customer"),
+        (scope("where: new.id = :who"), 3, "is not under `params`"),
+        (scope("where: exists (select from run.calls)"), 3, "a scope sees the change"),
+        (scope("tool: refund"), 3, "tool"),
         (rule("chek: true"), 4, "did you mean `check`?"),
         (rule("check: true", "define:\n  unused: select 1 from where"), 6, "syntax error"),
     ],
@@ -64,6 +72,9 @@ def test_mistakes_that_need_no_database(check, text, line, complaint):
     ("text", "line", "complaint"),
     [
         ("name: p\nallow:\n- op: insert\n  table: tikets", 4, "did you mean `tickets`?"),
+        ("name: p\nscope: [{table: tikets}]", 2, "did you mean `tickets`?"),
+        (scope("where: new.statos = 'x'"), 3, "did you mean `status`?"),
+        (scope("where: new.id = new.status"), 3, "integer = text"),
         (rule("check: new.statos = 'x'"), 4, "did you mean `status`?"),
         (rule("values:\n      id: 1\n      statos: x"), 6, "did you mean `status`?"),
         (rule("values: {id: many}"), 4, "invalid input syntax for type integer"),

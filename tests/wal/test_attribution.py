@@ -175,6 +175,24 @@ def test_a_run_that_could_see_nothing_passes_only_if_nothing_happened(app, sidec
     assert sidecar.finish(unconcerned)["verdict"] == "pass"
 
 
+@pytest.mark.long
+def test_a_backend_that_is_known_to_tag_has_nothing_inferred_from_expect(app, serve_module):
+    trusting = serve_module(app, attribution="tagged")
+    idle, refunding = trusting.open(expect=[]), trusting.open()
+    write(app, "insert into refunds values (10)")
+    write(app, "insert into refunds values (11)", refunding)
+    intents = [{"expect": [{"table": "refunds", "op": "insert"}]}]
+    ended = trusting.finish(refunding, intents=intents)
+    assert (ended["verdict"], changed(ended)) == ("pass", [("refunds", "insert", 11, "tag")])
+    assert trusting.finish(idle)["verdict"] == "pass"
+
+
+@pytest.mark.long
+def test_policies_can_be_checked_as_the_role_that_only_reads(app, sidecar):
+    done = statewatch("policy", "check", sidecar.policy_folder, "--database", app.watcher_url)
+    assert done.stdout.startswith("3 policies ok"), done.stdout + done.stderr
+
+
 def test_an_intent_that_comes_after_its_change_is_neither_a_pass_nor_missing(app, sidecar):
     run = sidecar.open()
     write(app, cancel(100))

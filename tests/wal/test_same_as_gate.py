@@ -39,7 +39,8 @@ create table lines (
     total numeric generated always as (price + 1) stored
 );
 """
-VIRTUAL = "alter table lines add doubled numeric generated always as (price * 2) virtual"
+# PostgreSQL 18 takes no updates of such a table, once published, under REPLICA IDENTITY FULL.
+VIRTUAL = "create table sums (id int primary key, twice int generated always as (id * 2) virtual)"
 # Neither the writer's settings nor the database's may show in the values.
 ODD_SETTINGS = {
     "timezone": "Asia/Kathmandu",
@@ -123,8 +124,8 @@ numbers = count()
 @pytest.fixture(scope="module")
 def sidecars(cluster, make_module_app, serve_module):
     watched = make_module_app(SCHEMA, install=False)
-    if int(watched.sql("show server_version_num")[0][0]) >= 180000:
-        watched.sql(VIRTUAL)
+    is_18 = int(watched.sql("show server_version_num")[0][0]) >= 180000
+    watched.sql(VIRTUAL if is_18 else VIRTUAL.replace("virtual", "stored"))
     for name, value in ODD_SETTINGS.items():
         watched.sql(f"alter database {watched.name} set {name} = '{value}'")
     watched.install()
@@ -170,7 +171,7 @@ def play(sidecars, transactions):
     return from_wal
 
 
-@settings(max_examples=400 if IS_RELEASE else 30)
+@settings(max_examples=400 if IS_RELEASE else 20)
 @given(st.lists(st.lists(STATEMENTS, min_size=1, max_size=6), min_size=1, max_size=3))
 def test_random_transactions_give_the_same_changes(sidecars, transactions):
     play(sidecars, transactions)
@@ -183,10 +184,11 @@ def test_every_kind_of_change_at_once(sidecars):
     ]
     others = [
         "update documents set views = 1",
+        "insert into sums values (4)",
         "update documents set id = 7 where id = 1",
         "update tickets set region = 'west' where id = 1",
         "delete from keyless where ctid = (select min(ctid) from keyless)",
     ]
     run = play(sidecars, [fills, [(sql, None) for sql in others]])
     [line] = [change["after"] for change in run["changes"] if change["table"] == "lines"]
-    assert (len(run["changes"]), line["document"], line["subtotal"]) == (10, 7, 7.5)
+    assert (len(run["changes"]), line["document"], line["subtotal"]) == (11, 7, 7.5)

@@ -118,6 +118,7 @@ def test_a_reload_that_needs_the_gate_is_not_taken(own_sidecar):
     assert sidecar.get(sidecar.open())["policies"] == ["asking"]
 
 
+@pytest.mark.long
 def test_each_sidecar_takes_its_own_tags_and_a_dead_ones_run_is_an_error(app, own_sidecar):
     dying, heir = (own_sidecar(limits={"lease_seconds": 3}).start() for _ in range(2))
     orphan, own = right_run(dying, 30), right_run(heir, 31)
