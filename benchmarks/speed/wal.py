@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 
 import httpx
+import psycopg
 
-from benchmarks.speed.measures import CLIENTS, Effort, Lines, _ratio, interleaved
+from benchmarks.speed.measures import CLIENTS, Effort, Lines, _cpu_seconds, _ratio, interleaved
 from benchmarks.speed.rig import Rig, private_rig
 from statewatch.client import Client
 from statewatch.core.errors import Unavailable
@@ -39,6 +40,10 @@ def wal(rig: Rig, effort: Effort) -> Lines:
         sidecar = logical.serve(database, POLICY)
         lags: list[float] = []
         finishes: list[float] = []
+        with psycopg.connect(database.superuser_url) as admin:
+            [(sender,)] = admin.execute("select pid from pg_stat_replication")
+        rates: list[float] = []
+        readers = {"sidecar": sidecar.process.pid, "WAL sender": sender}
 
         def watched(clients: int) -> float:
             with Client(sidecar.url) as client, client.run("bench", params={"aid": 1}) as run:
@@ -49,9 +54,12 @@ def wal(rig: Rig, effort: Effort) -> Lines:
                 finishes.append(time.perf_counter() - started)
             if judged["verdict"] != "pass":
                 raise Unavailable(f"The scoped run did not pass: {judged['errors']}")
+            rates.append(rate)
             return rate
 
         for clients in CLIENTS:
+            rates.clear()
+            used = {name: _cpu_seconds([pid]) for name, pid in readers.items()}
             direct = partial(rig.pgbench, rig.plain.owner_url, "tpcb-like", clients, effort.seconds)
             sides = {"direct": direct, "watched": partial(watched, clients)}
             base, own = interleaved(effort.rounds, sides).values()
@@ -59,6 +67,9 @@ def wal(rig: Rig, effort: Effort) -> Lines:
                 f"tpcb-like, WAL read, clients: {clients}",
                 f"{_ratio(own, base):.2f} (direct {statistics.median(base):,.0f}/s)",
             )
+            scale = 1000 / (sum(rates) * effort.seconds)
+            costs = [f"{n} {(_cpu_seconds([readers[n]]) - used[n]) * scale:.3f} ms" for n in used]
+            yield "  CPU for each transaction", ", ".join(costs)
         yield "largest lag, by its metric", f"{max(lags):.2f} s"
         yield "longest finish, as the load ends", f"{max(finishes):.2f} s"
         status = Path(f"/proc/{sidecar.process.pid}/status").read_text()

@@ -59,6 +59,8 @@ def unreachable(error: psycopg.Error, what: str) -> Unavailable:
     fix = "Check its URL, and that PostgreSQL is running."
     if re.search(r"authentication failed|no password supplied|role .* does not exist", cause):
         fix = "Check the user and password in its URL. `statewatch init` creates a sidecar's roles."
+    elif "walsender" in cause or "start WAL sender" in cause:
+        fix = "A DBA has to give the role REPLICATION, or on RDS the role rds_replication."
     elif "pg_hba.conf" in cause:
         fix = "In pg_hba.conf the role needs a line for the database itself, also to read the WAL."
     elif re.search(r"too many connections for (role|database)", cause):

@@ -1,6 +1,7 @@
 """`init --capture wal`: what it leaves, what it takes away, and that no write fails for it."""
 
 import json
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -228,6 +229,22 @@ def test_a_dba_can_run_the_script_and_the_owner_remove_it_from_a_restored_dump(m
     assert app.sql("select rolreplication from pg_roles where rolname = %s", [app.role]) == [
         (True,)
     ]
+
+
+@pytest.mark.long
+def test_a_script_that_goes_on_past_a_busy_table_does_no_harm(make_app):
+    app = make_app(f"{EVENTS} alter table events_eu replica identity nothing", install=False)
+    before = identities(app)
+    for flags in ([], ["--remove"]):
+        script = init(app, *flags, "--print-sql").stdout
+        with psycopg.connect(app.owner_url) as report:
+            report.execute("select from events_eu")
+            command = [app.cluster.programs / "psql", "-Xq", app.superuser_url]
+            done = subprocess.run(command, input=script, capture_output=True, text=True)
+            assert "timeout" in done.stderr
+        assert_writable(app)
+        init(app, *flags)
+    assert identities(app) == before and not has_role(app)
 
 
 def test_an_owner_is_told_what_to_ask_the_dba_for(make_app):
