@@ -7,7 +7,10 @@ import subprocess
 import pytest
 
 from statewatch.config.settings import Settings
-from tests.deployment.programs import ROOT, documents, output, program
+from tests.deployment.programs import DESK, ROOT, documents, output, program
+from tests.support.application import PASSWORD
+from tests.support.sidecar import statewatch
+from tests.wal.support import WatchedApplication
 
 pytestmark = pytest.mark.programs
 
@@ -189,6 +192,21 @@ def test_reading_the_wal_needs_no_gate_and_sets_up_two_databases(tmp_path):
         "StatewatchSilentFailureRolledBack",
         "StatewatchCommitsFailing",
     ]
+
+
+@pytest.mark.long
+def test_the_job_and_the_sidecar_for_the_wal_run_as_rendered(cluster, serve, tmp_path):
+    app = WatchedApplication(cluster, DESK, install=False)
+    rendered, specs = pods(tmp_path, {"capture": "wal", "database": {"role": app.role}})
+    secrets = {"url": app.superuser_url, "ledger-url": app.ledger_database.owner_url}
+    for container in specs["init"]["containers"]:
+        keys = {each["name"]: each["valueFrom"]["secretKeyRef"]["key"] for each in container["env"]}
+        env = {name: secrets.get(key, PASSWORD) for name, key in keys.items()}
+        statewatch(*container["args"], env=env, check=True)
+    [config] = documents(rendered["ConfigMap", "desk-statewatch"]["data"]["statewatch.yaml"])
+    policy = rendered["ConfigMap", "desk-statewatch-policies"]["data"]["tickets.yaml"]
+    sidecar = serve(app, policy, capture=config["capture"], agent=config["agent"])
+    assert sidecar.finish(sidecar.open())["verdict"] == "pass"
 
 
 def test_long_release_names_give_valid_and_distinct_names():

@@ -60,6 +60,7 @@ def test_each_kind_of_drift_is_named_with_a_fix_that_works(make_app):
     assert doctor(app) == ("", "")
 
 
+@pytest.mark.long
 def test_what_may_be_meant_is_a_warning(make_app):
     schema = f"""{TICKETS}
         alter table tickets enable row level security;

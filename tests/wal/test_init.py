@@ -158,6 +158,7 @@ def test_later_tables_and_partitions_can_be_written_and_a_rerun_takes_them_in(ma
     assert changed == {"renamed": "n", "was_full": "f"}
 
 
+@pytest.mark.long
 def test_without_full_only_tables_with_a_key_are_published(make_app):
     app = make_app(AWKWARD, install=False)
     before = identities(app)
@@ -200,17 +201,39 @@ def test_other_publications_go_on_working(make_app):
     assert_writable(app)
 
 
-def test_a_virtual_column_rules_out_full(make_app):
-    app = make_app(f"{TICKETS} create table keyless (n int)")
-    if int(app.sql("show server_version_num")[0][0]) < 180000:
-        pytest.skip("virtual columns came with PostgreSQL 18")
-    for table in ("tickets", "keyless"):
-        app.sql(f"alter table {table} add one int generated always as (1) virtual")
-    with pytest.raises(psycopg.errors.InvalidColumnReference):
+VIRTUAL = "add one int generated always as (1) virtual"
+
+
+@pytest.mark.parametrize(
+    ("since", "migration", "still_published"),
+    [
+        (15, "alter table kept drop constraint kept_pkey", {"doubled", "keyless"}),
+        (18, f"alter table doubled {VIRTUAL}; alter table keyless {VIRTUAL}", {"doubled", "kept"}),
+        # As an upgrade to 18 leaves it.
+        (
+            18,
+            "alter publication statewatch set (publish_generated_columns = none)",
+            {"doubled", "kept", "keyless"},
+        ),
+    ],
+)
+def test_a_rerun_ends_the_failures_that_a_migration_can_bring(
+    make_app, since, migration, still_published
+):
+    schema = """
+        create table kept (id int primary key); create table keyless (n int);
+        create table doubled (id int primary key, twice int generated always as (id * 2) stored)
+    """
+    app = make_app(schema, install=False)
+    if int(app.sql("show server_version_num")[0][0]) < since * 10000:
+        pytest.skip(f"it takes PostgreSQL {since}")
+    app.install(kept_identities=["kept"])
+    app.sql(migration)
+    with pytest.raises(psycopg.Error, match="cannot update table"):
         assert_writable(app)
-    assert "virtual generated column" in init(app).stderr
+    app.install()
     assert_writable(app)
-    assert published(app) == {"tickets"}
+    assert published(app) == still_published
 
 
 @pytest.mark.long
@@ -247,6 +270,7 @@ def test_a_script_that_goes_on_past_a_busy_table_does_no_harm(make_app):
     assert identities(app) == before and not has_role(app)
 
 
+@pytest.mark.long
 def test_an_owner_is_told_what_to_ask_the_dba_for(make_app):
     app = make_app(TICKETS, install=False)
     asked = f'ALTER ROLE "{app.role}" REPLICATION;'
