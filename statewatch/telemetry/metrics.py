@@ -97,7 +97,7 @@ class Metrics(Listener):
             "statewatch_tool_calls_total", ["tool", "outcome"], "Tool calls that finished."
         )
         self._reviews = ReviewMetrics(counter)
-        self._has_gate = settings.has_gate
+        self._times_commits = settings.capture == "gate"
         self._gate_duration = Histogram(
             "statewatch_gate_duration_seconds",
             "Time that the gate added to a commit.",
@@ -152,7 +152,7 @@ class Metrics(Listener):
     def decided(self, run: Run, decision: Decision) -> None:
         if decision.subject == "commit":
             self._commits[self._workflow_of(run), decision.decision].inc()
-            if self._has_gate:
+            if self._times_commits:
                 self._gate_duration.observe(decision.seconds)
         if decision.decision != "allowed":
             causes = {(policy, rule): did for policy, rule, did in self._causes(run, decision)}
