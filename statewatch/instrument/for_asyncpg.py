@@ -58,7 +58,7 @@ async def _tagged(connection: Any, sql: Any, send: Function) -> Any:
     return await send(sql)
 
 
-async def _open(connection: Any, messages: Messages, plan: tagging.Plan) -> None:
+async def _open(connection: Any, messages: Messages, plan: tagging.MessagePlan) -> None:
     # The application's own statement is to find out that its transaction has failed.
     with suppress(sys.modules["asyncpg"].InFailedSQLTransactionError):
         if messages.can_emit is None:

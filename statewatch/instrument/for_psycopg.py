@@ -11,7 +11,7 @@ from typing import Any
 from statewatch.instrument import tagging
 from statewatch.instrument.hooking import Function, Hook, around
 from statewatch.instrument.origins import current_run
-from statewatch.instrument.tagging import Messages, Plan
+from statewatch.instrument.tagging import MessagePlan, Messages
 
 Steps = Generator[Any, Any, Any]
 
@@ -72,7 +72,7 @@ def _queue(connection: Any, sql: str) -> None:
     connection._pipeline.result_queue.append(_MESSAGE)
 
 
-def _open(connection: Any, sql: bytes) -> Generator[Any, Any, Plan | None]:
+def _open(connection: Any, sql: bytes) -> Generator[Any, Any, MessagePlan | None]:
     """Do what has to come before the application's SQL."""
     if (state := _state_of(connection)) is None:
         return None

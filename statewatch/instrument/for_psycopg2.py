@@ -11,7 +11,7 @@ from typing import Any
 from statewatch.instrument import tagging
 from statewatch.instrument.hooking import Function, Hook, around, warn
 from statewatch.instrument.origins import current_run
-from statewatch.instrument.tagging import Plan
+from statewatch.instrument.tagging import MessagePlan
 
 _IDLE, _IN_BLOCK, _FAILED = 0, 2, 3  # libpq's transaction statuses
 
@@ -42,7 +42,7 @@ def _tagged(connection: Any, query: Any, send: Function) -> Any:
 
     if key:
         return send_text(text + tagging.comment_for(key))
-    plan = Plan(text)
+    plan = MessagePlan(text)
     try:
         with _messages_around(connection, text) as plan:
             return send_text(plan.sql)
@@ -53,7 +53,7 @@ def _tagged(connection: Any, query: Any, send: Function) -> Any:
     return send(query)
 
 
-def _plan(connection: Any, sql: str) -> Plan | None:
+def _plan(connection: Any, sql: str) -> MessagePlan | None:
     messages, run_id = connection._statewatch, current_run()
     if not messages.concerns(run_id):
         return None
@@ -64,7 +64,7 @@ def _plan(connection: Any, sql: str) -> Plan | None:
     if status == _IDLE:
         messages.owner = None
     begins_itself = not connection.autocommit or connection._statewatch_is_entered
-    plan: Plan | None = messages.plan(sql, run_id, in_block=status != _IDLE or begins_itself)
+    plan: MessagePlan | None = messages.plan(sql, run_id, in_block=status != _IDLE or begins_itself)
     if plan is None or status == _FAILED:
         return None
     if messages.can_emit is None:
@@ -73,9 +73,9 @@ def _plan(connection: Any, sql: str) -> Plan | None:
 
 
 @contextmanager
-def _messages_around(connection: Any, sql: str) -> Iterator[Plan]:
+def _messages_around(connection: Any, sql: str) -> Iterator[MessagePlan]:
     with connection._statewatch_lock:  # no other thread's statement may get into a run's block
-        plan = _plan(connection, sql) or Plan(sql)
+        plan = _plan(connection, sql) or MessagePlan(sql)
         try:
             if plan.before:
                 _run_own(connection, plan.before)

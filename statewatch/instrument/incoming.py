@@ -8,10 +8,10 @@ from functools import wraps
 from typing import Any
 
 from statewatch.instrument.hooking import Function, Hook, around
-from statewatch.instrument.origins import Origin, origin_from, working_for
+from statewatch.instrument.origins import RunOrigin, origin_from, working_for
 
 
-def _origin_in(headers: Iterable[tuple[Any, Any]]) -> Origin | None:
+def _origin_in(headers: Iterable[tuple[Any, Any]]) -> RunOrigin | None:
     found: dict[str, list[str]] = {"statewatch-run": [], "traceparent": []}
     for name, value in headers:
         if (values := found.get(_text(name).lower())) is not None:
@@ -27,7 +27,7 @@ def _text(value: str | bytes) -> str:
 # MCP.
 
 
-def _origin_of_mcp(meta: object, metadata: object) -> Origin | None:
+def _origin_of_mcp(meta: object, metadata: object) -> RunOrigin | None:
     if isinstance(meta, Mapping) and meta.get("statewatch/run"):
         return origin_from(meta["statewatch/run"], meta.get("traceparent"))
     headers = getattr(getattr(metadata, "request_context", None), "headers", None)
@@ -83,7 +83,7 @@ def _serve_wsgi(original: Function, app: Any, environ: Any, start_response: Any)
 class _Body:
     """A WSGI response, which may run SQL while it is streamed and when it is closed."""
 
-    def __init__(self, body: Iterable[bytes], origin: Origin) -> None:
+    def __init__(self, body: Iterable[bytes], origin: RunOrigin) -> None:
         self._body, self._origin = body, origin
 
     def __iter__(self) -> Iterator[bytes]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import select
 import shutil
 import signal
 import tempfile
@@ -92,10 +93,14 @@ def _watch(receipt: Path, command: int, name: str) -> None:
     os.close(1)
     os.closerange(3, 1024)
     deadline = time.monotonic() + _PATIENCE_SECONDS
+    ended = []
+    with contextlib.suppress(AttributeError, OSError):  # Linux's way, which also sees a zombie
+        ended.append(os.pidfd_open(command))
     with contextlib.suppress(ProcessLookupError, KeyboardInterrupt):
         while receipt.exists() and time.monotonic() < deadline:
             os.kill(command, 0)
-            time.sleep(0.05)
+            if select.select(ended, [], [], 0.05)[0]:
+                break
     if receipt.exists():
         receipt.unlink(missing_ok=True)
-        warn(f"{name} has started no Python that loaded the instrument, so no SQL is tagged")
+        warn(f"{name} has started no Python that loaded the instrument, so no SQL is tagged yet")

@@ -16,7 +16,7 @@ _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@-]{0,127}")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
-class Origin(NamedTuple):
+class RunOrigin(NamedTuple):
     """Both are safe to put in SQL and in a header as they are."""
 
     run_id: str
@@ -35,8 +35,8 @@ class _Work:
 class Share:
     """The part that one thread, task or callback has in the work for a run."""
 
-    def __init__(self, origin: Origin, work: _Work, *, is_inherited: bool) -> None:
-        self.origin: Origin | None = origin  # None once it has turned out to be a worker's
+    def __init__(self, origin: RunOrigin, work: _Work, *, is_inherited: bool) -> None:
+        self.origin: RunOrigin | None = origin  # None once it has turned out to be a worker's
         self.work, self.is_inherited = work, is_inherited
 
 
@@ -58,10 +58,10 @@ def acting_for(run_id: str | None) -> AbstractContextManager[None]:
         raise ValueError(f"{run_id!r} is no run id. Give what current_run() returned.")
     if "statewatch.instrument.starting" not in sys.modules:
         warn("acting_for() tags no SQL, since `statewatch instrument` did not start this process")
-    return working_for(Origin(run_id, None) if run_id else None)
+    return working_for(RunOrigin(run_id, None) if run_id else None)
 
 
-def origin_from(run_id: object, traceparent: object) -> Origin | None:
+def origin_from(run_id: object, traceparent: object) -> RunOrigin | None:
     """From what a request says, which may be anything."""
     if not run_id:
         return None
@@ -69,11 +69,11 @@ def origin_from(run_id: object, traceparent: object) -> Origin | None:
         warn("a request named its run with something that is no run id, and so is no run's")
         return None
     is_trace = isinstance(traceparent, str) and _TRACEPARENT.fullmatch(traceparent)
-    return Origin(run_id, str(traceparent) if is_trace else None)
+    return RunOrigin(run_id, str(traceparent) if is_trace else None)
 
 
 @contextmanager
-def working_for(origin: Origin | None) -> Iterator[None]:
+def working_for(origin: RunOrigin | None) -> Iterator[None]:
     work = _Work()
     try:
         with holding(Share(origin, work, is_inherited=False) if origin else None):
@@ -92,7 +92,7 @@ def holding(held: Share | None) -> Iterator[None]:
         share.set(before)  # not `reset`, which fails if a generator is closed from elsewhere
 
 
-def current_origin() -> Origin | None:
+def current_origin() -> RunOrigin | None:
     held = share.get()
     if held is None or held.origin is None:
         return None

@@ -57,7 +57,7 @@ def message_for(run_id: str) -> str:
     )
 
 
-class Plan(NamedTuple):
+class MessagePlan(NamedTuple):
     """What a driver has to do around the application's SQL."""
 
     sql: str  # as it is to be sent
@@ -86,7 +86,7 @@ class Messages:
     def concerns(self, run_id: str | None) -> bool:
         return bool(run_id or self.owner) and self.can_emit is not False
 
-    def plan(self, sql: str, run_id: str | None, *, in_block: bool) -> Plan | None:
+    def plan(self, sql: str, run_id: str | None, *, in_block: bool) -> MessagePlan | None:
         """None if the SQL can go as it is. `in_block` is false if it would commit by itself."""
         if not in_block:
             self.owner = None
@@ -97,7 +97,9 @@ class Messages:
             if not (run_id and _MAY_WRITE.intersection(verbs)) or verbs == ["declare"]:
                 return None
             may_commit = verbs in (["call"], ["do"])
-            return Plan(sql, "begin", f"{message_for(run_id)}; commit", may_commit=may_commit)
+            return MessagePlan(
+                sql, "begin", f"{message_for(run_id)}; commit", may_commit=may_commit
+            )
         messages: dict[int, str] = {}  # by the number of the statement that each must precede
         for number, verb in enumerate(verbs):
             is_handed_on = verb in _MAY_WRITE and run_id != self.owner
@@ -116,7 +118,7 @@ class Messages:
             start = statements[number][0]
             sql = f"{sql[:start]}{messages[number]};{sql[start:]}"
         added = tuple(number + earlier for earlier, number in enumerate(sorted(messages)))
-        return Plan(sql, before, added=added) if before or added else None
+        return MessagePlan(sql, before, added=added) if before or added else None
 
 
 def _statements(sql: str) -> Iterator[tuple[int, str]]:

@@ -10,7 +10,6 @@ import pytest
 
 from statewatch.database.cluster import free_port
 from tests.instrument.support import (
-    NOTES,
     PROGRAMS,
     ROOT,
     instrumented,
@@ -25,7 +24,7 @@ from tests.instrument.support import (
 from tests.mcp.support import Mcp, installed
 from tests.support.sidecar import eventually
 
-pytestmark = pytest.mark.programs
+pytestmark = [pytest.mark.programs, pytest.mark.usefixtures("no_notes")]
 NO_RUN_IDS = ["r'); drop table notes; --", "r*/", "-r", "r" * 129, "r-1, r-2"]
 ONE_REFUND = """
 version: 1
@@ -35,16 +34,6 @@ workflows: [refund]
 expect:
   - {name: refunded, table: notes, op: insert, where: "new.text like 'refund%'"}
 """
-
-
-@pytest.fixture(scope="module")
-def app(make_module_app):
-    return make_module_app(NOTES)
-
-
-@pytest.fixture(autouse=True)
-def no_notes(app):
-    app.sql("delete from notes")
 
 
 @contextmanager
@@ -76,7 +65,8 @@ def long(*values):
 @pytest.mark.parametrize(
     ("words", "paths"),
     [
-        ("uvicorn --factory web:fastapi", ["now", "background", "calls", "awaits"]),
+        ("uvicorn --factory web:fastapi", ["now", "calls"]),
+        long("uvicorn --factory web:fastapi", ["background", "awaits"]),
         long("uvicorn --workers=2 shop:asgi", ["now", "later", "queued", "streamed"]),
         long("gunicorn --preload --workers=2 shop:wsgi", ["now", "later", "queued", "streamed"]),
         long("gunicorn --threads=2 --workers=2 web:flask()", ["now"]),
@@ -134,6 +124,20 @@ def test_people_never_depend_on_the_sidecar(app, serve_module):
         assert [get(f"/now/meanwhile-{number}") for number in range(4)] == [200] * 4
         assert get("/now/refund-4", run) == 500
     assert len(app.sql("table notes")) == 9
+
+
+@pytest.mark.long
+def test_a_backend_may_write_through_another_sidecars_gate(app, serve_module):
+    owner, other = (serve_module(app, ONE_REFUND, attribution="tagged") for _ in range(2))
+    with backend(server("python web.py"), DATABASE_URL=other.gate_url) as get:
+        run = owner.open("refund")
+        assert [get("/refund-1", run), get("/not-asked-for", run), get("/address")] == [
+            200,
+            500,
+            200,
+        ]
+    judged = owner.finish(run)
+    assert (judged["verdict"], notes_of(judged)) == ("pass", ["refund-1"])
 
 
 @pytest.fixture(scope="module")

@@ -15,11 +15,6 @@ DRIVERS = ["psycopg", "psycopg2", "asyncpg", pytest.param("sqlalchemy", marks=py
 
 
 @pytest.fixture(scope="module")
-def app(make_module_app):
-    return make_module_app(NOTES)
-
-
-@pytest.fixture(scope="module")
 def sidecar(serve_module, app):
     return serve_module(app, attribution="tagged")
 

@@ -19,6 +19,7 @@ from tests.mcp.support import Mcp, installed, text
 from tests.support.sidecar import eventually
 from tests.wal.support import WatchedApplication
 
+pytestmark = pytest.mark.usefixtures("no_notes")
 POLICY = """
 version: 1
 name: polite
@@ -27,16 +28,6 @@ require:
   - {name: no-shouting, table: notes, check: "new.text not like '%!'", message: Do not shout.}
 """
 TOOLS = instrumented(sys.executable, PROGRAMS / "tools.py")
-
-
-@pytest.fixture(scope="module")
-def app(make_module_app):
-    return make_module_app(NOTES)
-
-
-@pytest.fixture(autouse=True)
-def no_notes(app):
-    app.sql("delete from notes")
 
 
 @pytest.fixture(scope="module")
