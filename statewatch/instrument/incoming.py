@@ -77,10 +77,10 @@ def _serve_wsgi(original: Function, app: Any, environ: Any, start_response: Any)
     origin = origin_from(environ.get("HTTP_STATEWATCH_RUN"), environ.get("HTTP_TRACEPARENT"))
     with working_for(origin):
         body = original(app, environ, start_response)
-    return _Body(body, origin) if origin else body
+    return _WsgiBody(body, origin) if origin else body
 
 
-class _Body:
+class _WsgiBody:
     """A WSGI response, which may run SQL while it is streamed and when it is closed."""
 
     def __init__(self, body: Iterable[bytes], origin: RunOrigin) -> None:
