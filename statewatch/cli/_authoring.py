@@ -137,6 +137,6 @@ def backtest(
 
 
 def _print(lines: Iterable[str]) -> None:
-    from statewatch.cli._ledger_text import plain
+    from statewatch.cli._terminal import plain
 
     options.print_lines(map(plain, lines))

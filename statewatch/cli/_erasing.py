@@ -37,7 +37,7 @@ def erase(
     as_json: JsonOption = False,
 ) -> None:
     """Remove runs' rows, arguments and dialogue for good. Exit 1 if some may be left."""
-    from statewatch.cli._ledger_text import plain
+    from statewatch.cli._terminal import plain
     from statewatch.database.connections import connect
     from statewatch.ledger import erasing, reading
     from statewatch.ledger.history.search import find_history

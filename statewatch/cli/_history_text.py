@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from statewatch.cli._ledger_text import _diff, _indented, _named_values, _time, _word, plain
+from statewatch.cli._terminal import (
+    diff_lines,
+    indented,
+    named_values,
+    plain,
+    ruling_word,
+    time_text,
+)
 from statewatch.ledger.history.results import RecordEvent, RecordHistory
 
 
@@ -21,11 +28,12 @@ def _commit(events: list[RecordEvent], full: bool) -> Iterator[str]:
     first = events[0]
     run, call = first.run, first.decision.call
     about = plain(f"run {run.id} ({run.workflow}, {run.verdict or 'open'})")
-    yield f"{_time(first.decision.at)} {_word(first.outcome.replace('_', ' '))} in {about}"
-    lines = [f"call {plain(call.tool)} {_named_values(call.arguments, full)}"] if call else []
+    outcome = ruling_word(first.outcome.replace("_", " "))
+    yield f"{time_text(first.decision.at)} {outcome} in {about}"
+    lines = [f"call {plain(call.tool)} {named_values(call.arguments, full)}"] if call else []
     rules = {name: why for event in events for name, why in event.rules.items()}
     lines += [plain(f"rule {name}: {why}") for name, why in rules.items()]
     for event in events:
-        title, *cells = _diff([event.change], full)
+        title, *cells = diff_lines([event.change], full)
         lines += [f"{title} (related)" if event.related else title, *cells]
-    yield from _indented(lines)
+    yield from indented(lines)

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from statewatch.cli._ledger_text import plain
+from statewatch.cli._terminal import plain
 from statewatch.core.documents import Document
 from statewatch.reliability import figures
 from statewatch.reliability.summary import counted

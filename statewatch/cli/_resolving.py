@@ -37,7 +37,7 @@ def resolve(
     """Close a run's findings, with who and why. The verdict stays; resolve again to correct."""
     from dataclasses import asdict
 
-    from statewatch.cli import _ledger_text
+    from statewatch.cli import _ledger_text, _terminal
     from statewatch.ledger import reading, resolutions
 
     who = options.person(by)
@@ -48,13 +48,13 @@ def resolve(
     if as_json:
         print_json({"run": run_id, **asdict(made)})
     else:
-        title = f"Run {_ledger_text.plain(run_id)} is resolved:"
+        title = f"Run {_terminal.plain(run_id)} is resolved:"
         options.print_lines([title, *_ledger_text.resolution_lines([made])])
 
 
 def false_alarms(ledger: LedgerOption, as_json: JsonOption = False) -> None:
     """Show each rule's, and the reviewer's, share of false alarms among the resolved runs."""
-    from statewatch.cli._ledger_text import table_lines
+    from statewatch.cli._terminal import table_lines
     from statewatch.ledger import alarms, reading
     from statewatch.reliability.false_alarms import shares
     from statewatch.reliability.figures import percent

@@ -89,19 +89,19 @@ def _document(run_id: str, report: "UndoReport") -> dict[str, Any]:
 
 
 def _lines(run_id: str, report: "UndoReport", full: bool) -> Iterator[str]:
-    from statewatch.cli._ledger_text import _diff, _section, plain
+    from statewatch.cli._terminal import diff_lines, plain, section
 
     plan = report.plan
     yield f"Run {plain(run_id)} {_HEADLINES[report.state]}"
     yield from filter(None, [plan.inference])
-    yield from _section("Conflicts", (plain(_conflict(each)) for each in report.conflicts))
+    yield from section("Conflicts", (plain(_conflict(each)) for each in report.conflicts))
     if any(conflict.kind == "undone" for conflict in report.conflicts):
         return
     if report.conflicts:
         yield from ("", _WAY_FORWARD)
     title = "Put back" if report.state == "applied" else "Would be put back"
-    yield from _section(title, _diff(plan.changes(), full))
-    yield from _section("Cannot be undone", (plain(each.message) for each in plan.leftovers))
+    yield from section(title, diff_lines(plan.changes(), full))
+    yield from section("Cannot be undone", (plain(each.message) for each in plan.leftovers))
 
 
 def _conflict(conflict: "UndoConflict") -> str:

@@ -25,7 +25,7 @@ class Indexer:
 
     def __init__(self, link: LedgerLink, database: str | None, sealed: Callable[[], int]) -> None:
         self._link, self._database, self._sealed = link, database, sealed
-        self._indexed = 0  # what was sealed when nothing was left to index
+        self._indexed: int | None = None  # what was sealed when nothing was left to index
         self._foreign_keys_at = 0.0
 
     async def keep_indexing(self) -> None:
@@ -33,8 +33,8 @@ class Indexer:
             pause: float = _IDLE_SECONDS
             with suppress(StatewatchError):
                 if self._sealed() != self._indexed:
-                    pause = await self._extend()
                     await self._copy_foreign_keys()
+                    pause = await self._extend()
             await asyncio.sleep(pause)
 
     async def _extend(self) -> float:
