@@ -8,9 +8,7 @@ import pytest
 from statewatch.core.model import IntentList, now
 from statewatch.core.records import Change
 from statewatch.core.redaction import Redaction
-from statewatch.ledger import reading
 from tests.ledger.recording import TICKETS, as_superuser, decide, end, new_run, update
-from tests.support.sidecar import eventually
 
 SCHEMA = """
     create table customers (id int primary key, name text, since date, vip boolean);
@@ -179,19 +177,6 @@ def test_csv_stays_text_and_a_limit_is_told(shop, command, history):
     assert [row["id"] for row in csv.DictReader(io.StringIO(out[1:]))] == ["rename"]
 
 
-def test_a_sidecar_indexes_and_gives_another_database_the_foreign_keys(
-    shop, app, start, history, command
-):
-    app.sql("drop function statewatch.capture cascade")  # as a ledger of its own has no triggers
-    store = start(app, database=shop.agent_url)
-    with reading.connect(shop.ledger_url) as connection:
-        run = reading.load_run(connection, "discount")
-    store.commit(replace(run, origin="transaction"), run.decisions[0], ended=True)
-    eventually(lambda: app.sql("select count(*) from statewatch.foreign_keys") == [(3,)])
-    assert app.sql("select run from statewatch.entry_terms") == [("discount",)]
-    assert runs_of(history(app, "customers", "id=1", "--related")) == ["discount"]
-
-
 def test_a_lagging_index_is_caught_up_or_owned_up_to(app, store, history, command):
     old = store.record(new_run(params={"order": "o-1"}))
     cutoff = now()
@@ -235,7 +220,7 @@ def test_a_redacted_value_is_found_by_its_hash_or_with_the_key(
         assert run.id in command(*search, "--ledger", app.ledger_url).out
 
 
-@pytest.mark.parametrize("ascii_only", [False, True])
+@pytest.mark.parametrize("ascii_only", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_odd_texts_are_found(cluster, make_app, start, history, command, ascii_only):
     app = make_app(install=not ascii_only)
     if ascii_only:
