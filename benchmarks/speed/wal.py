@@ -82,7 +82,7 @@ def _sampling(sidecar: DemoSidecar, lags: list[float]) -> Iterator[None]:
     stop = threading.Event()
 
     def sample() -> None:
-        while not stop.wait(0.25):
+        while not stop.wait(0.5):  # as often as the sidecar measures it
             lags.append(float(_LAG.findall(http.get(sidecar.metrics_url).text)[0]))
 
     with httpx.Client(trust_env=False, timeout=30) as http, ThreadPoolExecutor(1) as pool:
