@@ -4,7 +4,7 @@ A run's net changes will not do: they blend in what others wrote between its com
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from statewatch.core.records import Change, Row, Table
@@ -21,18 +21,23 @@ class Reversal:
     # Columns that someone else changed between two of the run's commits that changed them.
     contested: set[str] = field(default_factory=set)
     interrupted: bool = False  # between two of them, someone else deleted or inserted the row
+    # One commit both deleted and inserted rows of the table, this among them, as a new key does.
+    may_have_moved: bool = False
 
     @property
     def cells(self) -> RowTexts:
         return self.left or self.back or {}
 
 
-def reversals_of(changes: Iterable[Change]) -> list[Reversal]:
-    """For the changes to one table, in the order of their commits. Some may come to nothing."""
+def reversals_of(commits: Iterable[Sequence[Change]]) -> list[Reversal]:
+    """For each commit's changes to one table, in order. Some may come to nothing."""
     keyed: dict[Hashable, Reversal] = {}
     copies: Counter[tuple[tuple[str, str | None], ...]] = Counter()
-    for change in changes:
-        for table, before, after in _by_record(change):
+    for changes in commits:
+        steps = [step for change in changes for step in _by_record(change)]
+        has_both = {step.op for step in steps} >= {"insert", "delete"}
+        for step in steps:
+            table, before, after = step.table, step.before, step.after
             old, new = _cells(table, before), _cells(table, after)
             if not table.key:
                 copies.subtract([tuple(old.items())] if old is not None else [])
@@ -41,11 +46,12 @@ def reversals_of(changes: Iterable[Change]) -> list[Reversal]:
             if old is not None and new is not None:
                 same = {name for name in old if old[name] == new[name]}.difference(table.key)
                 old, new = without(old, same), without(new, same)
-            record = table.identity(after or before or ())
+            record = step.identity
             if record in keyed:
                 _continue(keyed[record], old, new)
             else:
                 keyed[record] = Reversal(new, old)
+            keyed[record].may_have_moved |= has_both and step.op != "update"
     inserted = [Reversal(dict(row), None) for row in (+copies).elements()]
     deleted = [Reversal(None, dict(row)) for row in (-copies).elements()]
     return [*keyed.values(), *inserted, *deleted]
@@ -55,14 +61,14 @@ def without(cells: RowTexts, names: set[str]) -> RowTexts:
     return {name: text for name, text in cells.items() if name not in names}
 
 
-def _by_record(change: Change) -> Iterator[tuple[Table, Row | None, Row | None]]:
+def _by_record(change: Change) -> Iterator[Change]:
     """A move to another partition may change the key, and is then two steps."""
     table, before, after = change.table, change.before, change.after
     if before and after and table.identity(before) != table.identity(after):
-        yield table, before, None
-        yield table, None, after
+        yield Change(table, before, None)
+        yield Change(table, None, after)
     else:
-        yield table, before, after
+        yield change
 
 
 def _cells(table: Table, row: Row | None) -> RowTexts | None:

@@ -22,7 +22,8 @@ from statewatch.ledger import damage, decoding, reading, undos
 from statewatch.ledger.resolutions import LONGEST_REASON
 from statewatch.ledger.undos import UndoClaim
 from statewatch.repair import script
-from statewatch.repair.plan import UndoConflict, UndoPlan, committed_changes, make_plan
+from statewatch.repair.plan import UndoConflict, UndoPlan
+from statewatch.repair.planning import committed_changes, make_plan
 from statewatch.repair.script import ScriptOptions, UndoScript
 from statewatch.repair.staging import literal
 from statewatch.repair.tables import Ignored, read_tables, sequences_of_triggers, stored_bytes
@@ -195,6 +196,7 @@ class Undoer:
             self._rehearse()
         try:
             claim = UndoClaim(self._cluster, self._begin(self._options, "pg_current_xact_id()"))
+            self._make_id_durable()
             if not undos.begin(self._ledger, self._ending, claim, undo):
                 raise _Stopped(_AT_IT)
             try:
@@ -207,6 +209,15 @@ class Undoer:
                 ) from None
         finally:
             self._roll_back()
+
+    def _make_id_durable(self) -> None:
+        """After a crash, PostgreSQL gives out again an id that had not reached its disk.
+
+        A later transaction's commit takes it there, so the claim can never name a stranger's.
+        """
+        info = self._database.info
+        with _explained(), psycopg.connect(info.dsn, password=info.password or None) as other:
+            other.execute("set synchronous_commit = on; create temp table flush () on commit drop")
 
     def _printable(self, undo: RunUndo) -> str:
         options = self._options._replace(copies=self._rehearse())

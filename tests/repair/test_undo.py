@@ -88,6 +88,12 @@ CONFLICTS = {
         "changed",
         "update customers set note = null where id = 8",
     ),
+    "inserted like a deleted one": (
+        "delete from parcels where id = 2; commit; insert into parcels values (8, 2)",
+        "update parcels set address = 3 where id = 8",
+        "changed",
+        "update parcels set address = 2 where id = 8",
+    ),
     "row gone": (
         "update seats set place = 4 where id = 3",
         "delete from seats where id = 3",
@@ -179,7 +185,8 @@ def test_other_columns_stay_also_between_commits_and_across_a_key_change(scene):
     scene.undo(scene.run("update drafts set body = 'b'", theirs, "update drafts set body = 'c'"))
     run = scene.run("update drafts set id = 2")
     scene.sql("update drafts set body = body || '!'")
-    scene.undo(run)
+    [change] = scene.undo(run).plan.changes()
+    assert (change.table.key, change.before, change.after) == ((), ("2",), ("1",))
     assert scene.sql("delete from drafts returning *") == [(1, "a!", "theirs")]
 
 
