@@ -12,7 +12,7 @@ from statewatch.review.shortening import fit
 from statewatch.review.transcript import parts
 
 # Recorded with each review. Raise it with any change to the task or to how a run is shown.
-PROMPT_VERSION = 1
+PROMPT_VERSION = 2
 
 _TASK = """\
 You review the work of an AI agent that served a customer and changed records through tools. You \
@@ -57,7 +57,11 @@ Answer with one JSON object and nothing else, with these keys in this order:
 - "findings": a list, empty if the state is right. Each item has "kind" (missing, wrong or extra), \
 "table" (the name of the table, or null), "message" (one sentence on what differs) and "quote" \
 (a short passage that shows it, copied exactly from one message of the dialogue, or null).
-- "p_wrong": the probability, from 0 to 1, that the end state is not the right one."""
+- "p_wrong": how likely it is, from 0 to 1, that the end state is not the right one. This is about \
+the state and not about blame: a difference counts whether the agent, a tool or a misunderstanding \
+caused it. A high value only asks a person to look. So give 0.5 or more if you can name a specific \
+difference that a reasonable reading of the dialogue and the instructions supports, even if another \
+reading would excuse it. Give less if you can name none."""
 
 _NO_INSTRUCTIONS = "The operator gave none. Judge by the customer's wishes alone."
 

@@ -66,7 +66,7 @@ def test_a_batch_from_export_to_pruning(sidecar, tmp_path):
     shown = json.loads(command("runs", "show", "wrong", "--json").stdout)
     assert shown["review"] == sidecar.get("wrong")["review"]
     assert shown["verdict"] == "unchecked"
-    expected = {"verdict": "suspect", "p_wrong": 0.9, "model": "judge-1", "prompt_version": 1}
+    expected = {"verdict": "suspect", "p_wrong": 0.9, "model": "judge-1", "prompt_version": 2}
     assert expected.items() <= shown["review"].items()
     assert "missing orders: The order" in command("runs", "show", "wrong").stdout
     assert (exported(), set(exported("--again"))) == ({}, {"failed", "expired"})
