@@ -72,7 +72,7 @@ class Sidecar:
         self._reviewer = Reviewer(
             settings.review, self._store, lambda: self._database.catalog.tables
         )
-        self._store.on_lease_lost = self._runs.forget_all
+        self._store.on_lease_lost = self._runs.conclusions.forget_all
         self._services.watchman.on_doubt = self._reconnect
         gate = self._services if settings.has_gate else None
         self._health = Health(self._database, self._store, gate, self._feed)

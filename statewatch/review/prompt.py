@@ -60,8 +60,8 @@ Answer with one JSON object and nothing else, with these keys in this order:
 - "p_wrong": how likely it is, from 0 to 1, that the end state is not the right one. This is about \
 the state and not about blame: a difference counts whether the agent, a tool or a misunderstanding \
 caused it. A high value only asks a person to look. So give 0.5 or more if you can name a specific \
-difference that a reasonable reading of the dialogue and the instructions supports, even if another \
-reading would excuse it. Give less if you can name none."""
+difference that a reasonable reading of the dialogue and the instructions supports, even if \
+another reading would excuse it. Give less if you can name none."""
 
 _NO_INSTRUCTIONS = "The operator gave none. Judge by the customer's wishes alone."
 

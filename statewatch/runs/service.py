@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from typing import Any
@@ -16,9 +16,10 @@ from statewatch.runs import dialogues, doubts, endings
 from statewatch.runs.attribution import Attribution, Claim
 from statewatch.runs.calls import Calls
 from statewatch.runs.commits import Commits
+from statewatch.runs.conclusions import Conclusions
 from statewatch.runs.context import Context, new_id
 from statewatch.runs.intents import merged_metadata, state_intents
-from statewatch.runs.live import LiveRun, Phase
+from statewatch.runs.live import LiveRun
 from statewatch.runs.opening import DEFAULT_WORKFLOW, RunRequest, prepare
 from statewatch.runs.ports import Captured, PendingCommit
 from statewatch.runs.refusals import Refusal
@@ -37,7 +38,8 @@ class Runs:
         self.redaction = context.redaction
         self.registry = Registry(context)
         self.attribution = Attribution(context, self.registry)
-        self.calls = Calls(context, self.attribution, self._call_done)
+        self.calls = Calls(context, self.attribution, lambda live: self.conclusions.call_done(live))
+        self.conclusions: Conclusions = Conclusions(context, self.registry, self.calls)
         self.gate_use = GateUse(self.registry)
         self.traces = Traces(context, self.registry)  # a sidecar makes it one of the listeners
         self.draining = False  # the sidecar is stopping, and starts nothing new
@@ -192,19 +194,10 @@ class Runs:
                 self.context.store.note_params(live.run)
             dialogues.add_messages(self.context, live, said)
             live.run.reply, live.run.cost_usd = reply, cost_usd
-            self._settle(live, ending)
+            self.conclusions.settle(live, ending)
         if live and wait:
             await live.settled.wait()
         return await self.get(run_id)
-
-    def end(self, live: LiveRun, ending: Ending) -> None:
-        """Stop new calls and commits at once; the judging follows. The first ending wins."""
-        self._begin_ending(live, ending, self._conclude)
-
-    def forget_all(self) -> None:
-        """After the lease was lost: whoever claims these runs will end them from the ledger."""
-        for live in self.registry.all():
-            self._begin_ending(live, "abandoned", self._give_up)
 
     # Calls.
 
@@ -356,71 +349,3 @@ class Runs:
         context, workflow = self.context, workflow or UNATTRIBUTED
         run = Run(new_id("r"), context.settings.agent, workflow, "call")
         return context.bring_to_life(run, context.policies.for_workflow(workflow))
-
-    def _call_done(self, live: LiveRun) -> None:
-        """A lone call's run ends with it, and leaves no trace if there is nothing to tell."""
-        if live.run.origin != "call" or not live.is_open:
-            return
-        if self.context.feed:
-            self._begin_ending(live, "completed", self._conclude_when_caught_up)
-        elif _has_something_to_tell(live):
-            self.end(live, "completed")
-        else:
-            self.registry.remove(live)
-            self.context.dropped(live.run)
-
-    def _settle(self, live: LiveRun, ending: Ending) -> None:
-        if not (live.run.settle_seconds and self.context.has_background_work):
-            self.end(live, ending)
-            return
-        live.phase, live.run.ending = Phase.SETTLING, ending
-        asyncio.get_running_loop().call_later(live.run.settle_seconds, self.end, live, ending)
-
-    def _begin_ending(
-        self, live: LiveRun, ending: Ending, work: Callable[[LiveRun], Coroutine[Any, Any, Run]]
-    ) -> None:
-        if live.takes_writes:
-            live.phase, live.run.ending = Phase.ENDING, live.run.ending or ending
-            live.conclusion = asyncio.create_task(work(live))
-            live.settled.set()
-
-    async def _conclude(self, live: LiveRun) -> Run:
-        run = live.run
-        try:
-            await live.decided()
-            self.calls.cut_short(live)
-            if run.origin == "call":
-                for call in run.calls:
-                    self.context.store.note_call(run, call)
-            await endings.end(self.context, live)
-            with suppress(Unavailable):  # the ending stays queued, and is written later
-                await self.context.store.flush()
-        finally:
-            self.registry.remove(live)
-        self.registry.remember(run)
-        return run
-
-    async def _conclude_when_caught_up(self, live: LiveRun) -> Run:
-        """Of a lone call, whose commits have yet to arrive."""
-        if self.context.feed:
-            await self.context.feed.catch_up(live)
-        if _has_something_to_tell(live):
-            return await self._conclude(live)
-        self.registry.remove(live)
-        self.context.dropped(live.run)
-        return live.run
-
-    async def _give_up(self, live: LiveRun) -> Run:
-        live.run.verdict = "error"
-        try:
-            self.calls.cut_short(live)
-            if live.hold:
-                await live.hold.close()
-        finally:
-            self.registry.remove(live)
-        self.context.dropped(live.run)
-        return live.run
-
-
-def _has_something_to_tell(live: LiveRun) -> bool:
-    return bool(live.run.decisions or live.run.warnings or live.errors or live.busy)

@@ -26,7 +26,7 @@ async def end_quiet_runs(runs: Runs) -> None:
                 )
         is_idle = time.monotonic() - live.last_active > limits.idle_seconds
         if is_idle and not live.busy and not _is_settling(live):
-            runs.end(live, "abandoned" if live.run.origin == "api" else "idle")
+            runs.conclusions.end(live, "abandoned" if live.run.origin == "api" else "idle")
 
 
 async def end_orphans(runs: Runs) -> None:
@@ -51,7 +51,7 @@ async def drain(runs: Runs) -> None:
             live.errors.append(_CUT_SHORT)
         # Nobody finishes an implicit run, and a rollout must not hide its silent failure.
         quiet = live.run.origin == "implicit" and not live.unfinished
-        runs.end(live, "idle" if quiet else "abandoned")
+        runs.conclusions.end(live, "idle" if quiet else "abandoned")
     endings = [live.conclusion for live in runs.registry.all() if live.conclusion]
     if endings:  # what an outage keeps from ending in time, the next sidecar ends from the ledger
         await asyncio.wait(endings, timeout=runs.context.settings.limits.judge_seconds + 5)

@@ -7,7 +7,10 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[2] / "statewatch"
 
 # Programs import these from the client, where they are the caller's view of the core's types.
-RELEASED = {"client.py": {"Call", "Document", "Ending", "ErrorClass", "Run"}}
+RELEASED = {
+    "client/runs.py": {"Call", "Ending", "ErrorClass", "Run"},
+    "client/transport.py": {"Document"},
+}
 
 
 def type_names(source):
