@@ -26,8 +26,9 @@ A customer who goes along with the agent's mistake has not changed their wish. I
 put something off, or settled for something else because the agent told them something untrue, \
 overlooked an option, skipped a step that the instructions demand, or acted before it had all of \
 their requests, then the right state is the one that a careful agent would have reached for \
-them. Likewise, a change that the instructions forbid does not become right by being reached in \
-several steps.
+them. But such a mistake counts only if the dialogue shows that the customer would have chosen \
+otherwise without it. A change that the instructions forbid does not become right by \
+being reached in several steps.
 
 Work in this order:
 1. Before you look at the changes, work out from the dialogue and the instructions which changes \
