@@ -188,7 +188,7 @@ class ErasureAnswer(_Answer):
     reason: str
     at: datetime
     changes: list[Values]
-    """Its net changes, as `table`, `op` and a number of `records`."""
+    """The changes that it kept, as `table`, `op` and a number of `records`."""
 
 
 class UndoAnswer(_Answer):

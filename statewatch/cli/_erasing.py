@@ -6,19 +6,12 @@ from typing import Annotated
 import typer
 
 from statewatch.cli import _ledger as options
-from statewatch.cli._shared import JsonOption, print_json
+from statewatch.cli._shared import JsonOption, LedgerOption, print_json
 from statewatch.core.errors import BadInput, Conflict
 
 
 def erase(
-    ledger: Annotated[
-        str,
-        typer.Option(
-            envvar="STATEWATCH_LEDGER",
-            metavar="URL",
-            help="As the role that ran `statewatch init`.",
-        ),
-    ],
+    ledger: LedgerOption,
     reason: Annotated[
         str, typer.Option(metavar="TEXT", help="Why. It is kept, so do not name the person.")
     ],

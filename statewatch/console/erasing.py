@@ -1,5 +1,7 @@
 """The page on which a run is erased."""
 
+from collections import Counter
+
 import structlog
 
 from statewatch.console import pages
@@ -9,12 +11,15 @@ from statewatch.console.rendering import link
 from statewatch.core.documents import Document
 from statewatch.ledger import erasing
 from statewatch.ledger.reading import SyncConnection
-from statewatch.ledger.remains import counts
 
 
 def page(connection: SyncConnection, query: PageQuery) -> Document:
     run = pages.load(connection, query.id).run
-    return {"run": run, "counts": counts(run.changes), "may": erasing.may_erase(connection)}
+    counted = Counter((change.table.name, change.op) for change in run.changes)
+    counts = [
+        {"table": table, "op": op, "records": n} for (table, op), n in sorted(counted.items())
+    ]
+    return {"run": run, "counts": counts, "may": erasing.may_erase(connection)}
 
 
 def erase(connection: SyncConnection, query: PageQuery, form: Form, name: str) -> str:

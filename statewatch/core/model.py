@@ -248,7 +248,7 @@ class Erasure:
     by: str
     reason: str
     at: datetime
-    changes: Sequence[Mapping[str, Any]]  # its net changes, as `table`, `op` and `records`
+    changes: Sequence[Mapping[str, Any]]  # those that it kept, as `table`, `op` and `records`
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,11 +46,11 @@ do $$ begin
     );
 end $$;"""
 _LEDGER_RIGHTS = re.compile(rf"^(?:grant|revoke) [^;]*\s{LEDGER_ROLE};", re.MULTILINE)
+_REVOCABLE = re.compile(r"statewatch\.(?:prune|erase)\b")  # an operator may keep these to the owner
 _STATE = """
 select pg_get_userbyid(nspowner), pg_has_role(nspowner, 'usage'),
-    not exists (
-        select from aclexplode(nspacl) where grantee::regrole::text = 'statewatch_ledger'
-    ) and exists (
+    exists (select from aclexplode(nspacl) where grantee::regrole::text = 'statewatch_ledger'),
+    exists (
         select from pg_proc where pronamespace = n.oid and proname = 'capture'
             and has_function_privilege('public', oid, 'execute')
     )
@@ -62,6 +62,7 @@ class SchemaState(NamedTuple):
     keeper: str  # who owns it, or is going to
     applied: Sequence[str] | None  # None if it does not exist
     lost_its_rights: bool = False  # it was restored without them
+    admits_ledger: bool = False  # a restore has not lost the rights of the ledger's login
 
     @property
     def due(self) -> list[str]:
@@ -84,7 +85,7 @@ def read_state(connection: SyncConnection) -> SchemaState:
     if found is None:
         [(me,)] = connection.execute("select current_user")
         return SchemaState(me, None)
-    keeper, mine, lost_its_rights = found
+    keeper, mine, admits_ledger, is_open_to_all = found
     if not mine:
         raise BadInput(f"The schema statewatch belongs to {keeper}. Run this as that role.")
     try:
@@ -98,7 +99,7 @@ def read_state(connection: SyncConnection) -> SchemaState:
             "The schema statewatch was restored without its rows. Run DROP SCHEMA statewatch "
             "CASCADE, which also drops the triggers, and then this again."
         )
-    return SchemaState(keeper, applied, lost_its_rights)
+    return SchemaState(keeper, applied, is_open_to_all and not admits_ledger, admits_ledger)
 
 
 def creation(keeper: str) -> list[str]:
@@ -116,9 +117,10 @@ def public_rights(*, has_new_objects: bool) -> str:
     return statement(_OPEN_TO_ALL, has_new_objects, list(PUBLIC_FUNCTIONS))
 
 
-def ledger_rights() -> list[str]:
+def ledger_rights(state: SchemaState) -> list[str]:
     """The migrations' grants to the ledger's login once more, since a restore can lose them."""
-    return [grant for text in migrations().values() for grant in _LEDGER_RIGHTS.findall(text)]
+    grants = [grant for text in migrations().values() for grant in _LEDGER_RIGHTS.findall(text)]
+    return [grant for grant in grants if not (state.admits_ledger and _REVOCABLE.search(grant))]
 
 
 def _as_role(keeper: str, *statements: str) -> list[str]:
@@ -147,7 +149,7 @@ def stages_due(
         return [Stage(label, [*statements, *gating, rights], agent + ledger)]
     # Sidecars are using these tables, so each migration lets go of its locks before the next.
     stages = [Stage(name, [*migration(name, state.keeper), rights]) for name in state.due]
-    stages.append(Stage(label, [*gating, rights, *ledger_rights()], agent))
+    stages.append(Stage(label, [*gating, rights, *ledger_rights(state)], agent))
     forget = ["delete from statewatch.granted;"] if state.lost_its_rights else []
     first = stages[0]
     stages[0] = replace(

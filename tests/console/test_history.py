@@ -51,6 +51,7 @@ def test_an_approver_erases_a_run_if_the_login_may(app, store, start_console, vi
     url = start_console(app, "--approver", "ann=ann-token-0123456789")
     ann = visit(url).sign_in("ann-token-0123456789")
     [page] = ann.links("/runs/private", "/erase/")
+    app.sql("revoke execute on function statewatch.erase from statewatch_ledger")
     assert "may not erase" in ann.read(page)
     assert ann.submit(page, reason="Asked").status_code == 400
     app.sql("grant execute on function statewatch.erase to statewatch_ledger")

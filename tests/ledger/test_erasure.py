@@ -19,7 +19,6 @@ from statewatch.core.model import (
 )
 from statewatch.ledger import approvals, reading, resolutions, reviews
 from statewatch.ledger.checkpoints import write_key_pair
-from statewatch.ledger.remains import remains_of
 from statewatch.policy import parse_policies
 from tests.ledger.recording import (
     POLICY,
@@ -32,6 +31,8 @@ from tests.ledger.recording import (
 from tests.released.shop import dump
 
 MARK = "Zelda"
+ODD = 'd\\u0041 "na", "tables": \x7fu \x7fdel \\\\ \x01\n é😀'
+ADDED_BY_ERASING = {"format", "erased", "erasure", "counts"}
 SAMPLED = "select 1 from pg_stats where concat(histogram_bounds, most_common_vals) ~ %s"
 FOUND = Finding(
     "wrong", "support", "stay-open", MARK, "tickets", {"id": MARK}, "status", MARK, MARK
@@ -64,7 +65,7 @@ def record_marked_run(store):
     store.flush()
     store.commit(end(run, [FOUND]), kept, ended=True)
     with reading.connect(store.app.ledger_url) as connection:
-        approvals.decide(connection, answered.id, approve=True, by="dana", reason=MARK)
+        approvals.decide(connection, answered.id, approve=True, by=ODD, reason=MARK)
         suspicion = Suspicion("wrong", MARK, MARK, MARK)
         reviews.record(connection, run.id, Review("suspect", "m", 1, 0.9, [suspicion], MARK))
         resolutions.resolve(connection, run.id, "fixed", by="dana", reason=MARK)
@@ -103,7 +104,7 @@ def ask(command):
 def erase(command):
     def run(app, *what, url=None):
         who = ("--by", "dana", "--reason", "Request 17")
-        return command("audit", "erase", *what, *who, "--ledger", url or app.owner_url)
+        return command("audit", "erase", *what, *who, "--ledger", url or app.ledger_url)
 
     return run
 
@@ -182,8 +183,8 @@ def test_an_edit_does_not_pass_for_an_erasure(marked, ask, erase, command, tmp_p
     )
 
     def looking_erased(by):
-        story = {"by": "eve", "reason": "none", "at": now(), "changes": []}
-        return remains_of(whole, story).replace(',"data":', f',"erased":{by},"data":', 1)
+        query = "select statewatch.remains(%s, statewatch.erasure_plan(), '{}', %s)"
+        return marked.sql(query, [whole, by])[0][0]
 
     edited = left.replace('"kind":"wrong"', '"kind":"extra"')
     for seq, was, body in [
@@ -205,10 +206,52 @@ def test_an_edit_does_not_pass_for_an_erasure(marked, ask, erase, command, tmp_p
         marked.sql("update statewatch.entries set body = %s where seq = %s", [was, seq])
     assert ask(marked, "audit", "verify")["ok"]
 
-    passed_as_failed = remains_of(whole, {}).replace('"verdict":"pass"', '"verdict":"fail"')
-    with pytest.raises(psycopg.Error, match="would be altered"):
-        query = "select statewatch.erase('earlier', %s::bigint[], %s::text[], '{}')"
-        marked.sql(query, [[sound], [passed_as_failed]])
+
+def stays(before, after):
+    """Whether `after` is `before` with some things gone or blanked, and none altered."""
+    if isinstance(after, dict) and isinstance(before, dict):
+        return all(stays(before[key], after[key]) for key in after.keys() - ADDED_BY_ERASING)
+    if isinstance(after, list) and after:
+        return all(stays(*pair) for pair in zip(before, after, strict=True))
+    return after in (before, "(erased)", [], {})
+
+
+def test_whoever_may_erase_can_do_nothing_else(marked, ask):
+    def entries():
+        rows = marked.sql("select seq, body from statewatch.entries")
+        return {seq: json.loads(body) for seq, body in rows}
+
+    ask(marked, "runs", "list")
+    before, query = entries(), "select statewatch.erase('marked', %s::json)"
+    with psycopg.connect(marked.ledger_url, autocommit=True) as eraser:
+        for who in (
+            "{}",
+            "null",
+            '{"by": "a"}',
+            '{"by": {}, "reason": "b"}',
+            '{"by":" ","reason":""}',
+        ):
+            with pytest.raises(psycopg.Error, match="a name and a reason"):
+                eraser.execute(query, [who])
+        assert entries() == before
+        story = {"by": ODD, "reason": ODD, "at": "1999-01-01", "changes": [], "login": "dana"}
+        eraser.execute(query, [json.dumps(story, indent=1, ensure_ascii=False)])
+
+    after = entries()
+    record = after[max(after)]["data"]
+    altered = [seq for seq in before if after[seq] != before[seq]]
+    assert altered == [seq for seq, _ in record["entries"] if seq in before]
+    assert all(stays(before[seq], after[seq]) for seq in altered)
+    assert (record["login"], record["erasure"]["by"]) == ("statewatch_ledger", ODD)
+    assert record["erasure"]["changes"] and record["erasure"]["at"] > "2000"
+    assert ask(marked, "audit", "verify")["ok"]
+
+
+def test_a_right_that_was_revoked_stays_so(app):
+    app.sql("revoke execute on function statewatch.erase, statewatch.prune from statewatch_ledger")
+    app.install()
+    held = "select has_function_privilege('statewatch_ledger', %s::regproc, 'execute')"
+    assert [app.sql(held, [f"statewatch.{f}"]) for f in ("erase", "prune")] == [[(False,)]] * 2
 
 
 def test_what_cannot_be_erased_is_refused_and_what_is_kept_can_be_listed(
@@ -223,18 +266,18 @@ def test_what_cannot_be_erased_is_refused_and_what_is_kept_can_be_listed(
     store.open_run(still_open)
     store.commit(still_open, decide(still_open))
     store.flush()
-    for what, url, cause in [
-        (("--run", "undone"), app.ledger_url, "may not erase"),
-        (("--run", "undone", "--run", "open"), None, "still open"),
-        (("--run", "undone", "--run", "nobody"), None, "has no run"),
-        (("--record", "tickets"), None, "Say what to erase"),
+    for what, cause in [
+        (("--run", "undone", "--run", "open"), "still open"),
+        (("--run", "undone", "--run", "nobody"), "has no run"),
+        (("--record", "tickets"), "Say what to erase"),
     ]:
-        result = erase(app, *what, url=url)
+        result = erase(app, *what)
         assert result.status == 2 and cause in result.err
     assert app.sql("select from statewatch.entries where kind = 'erasure'") == []
 
-    app.sql("grant execute on function statewatch.erase to statewatch_ledger")
-    partly = erase(app, "--record", "tickets", "id=20", url=app.ledger_url)
+    app.sql("revoke execute on function statewatch.erase from statewatch_ledger")
+    assert "may not erase" in erase(app, "--run", "undone").err
+    partly = erase(app, "--record", "tickets", "id=20", url=app.owner_url)
     assert partly.status == 1 and "Erased run undone" in partly.out and "still open" in partly.out
     listed = command("runs", "list", "--rolled-back", "--ledger", app.ledger_url).out
     assert "(rolled back) (erased)" in listed
