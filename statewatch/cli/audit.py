@@ -223,7 +223,8 @@ def _print_report(report: "Report", as_json: bool) -> None:
         )
         if report.unsealed:
             lines.append(f"{report.unsealed:,} writes are not sealed yet, and were not checked.")
-        options.print_lines([*lines, f"Checkpoint to keep: {report.checkpoint}"])
+        to_keep = report.full_checkpoint or report.checkpoint
+        options.print_lines([*lines, f"Checkpoint to keep: {to_keep}"])
 
 
 @contextmanager

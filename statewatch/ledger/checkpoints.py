@@ -12,37 +12,48 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from statewatch.core.errors import BadInput
 
-_TEXT = re.compile(r"\b(\d{1,18}):([0-9a-f]{64})(?::([0-9a-f]{128}))?\b(?!:)", re.IGNORECASE)
+_TEXT = re.compile(
+    r"\b(\d{1,18}):([0-9a-f]{64})(?::([0-9a-f]{128}))?(?:\+([0-9a-f]{64}))?\b(?!:|\+[0-9a-f])",
+    re.IGNORECASE,
+)
 _MAKE_ONE = "`statewatch audit keygen PATH` makes a pair."
 
 
 class Checkpoint(NamedTuple):
     seq: int
     hash: bytes
-    signature: bytes = b""
+    signature: bytes = b""  # of `seq` and `hash` alone, as an older statewatch expects
+    lineage: bytes = b""  # pins what precedes an erased entry too; migration 048 says how
 
     def __str__(self) -> str:
         return f"{self.seq}:{self.hash.hex()}:{self.signature.hex()}".rstrip(":")
 
-    def signed(self, key: Ed25519PrivateKey) -> "Checkpoint":
-        return self._replace(signature=key.sign(self._message()))
+    @property
+    def in_full(self) -> str:
+        return f"{self}+{self.lineage.hex()}".rstrip("+")
 
-    def is_signed_by(self, keys: Sequence[Ed25519PublicKey]) -> bool:
-        for key in keys:
-            try:
-                key.verify(self.signature, self._message())
-                return True
-            except InvalidSignature:
-                continue
-        return False
-
-    def _message(self) -> bytes:
+    @property
+    def message(self) -> bytes:
         return f"statewatch checkpoint {self.seq}:{self.hash.hex()}".encode()
+
+    @property
+    def full_message(self) -> bytes:
+        return self.message + f"+{self.lineage.hex()}".encode()
+
+
+def is_signed(message: bytes, signature: bytes, keys: Sequence[Ed25519PublicKey]) -> bool:
+    for key in keys:
+        try:
+            key.verify(signature, message)
+            return True
+        except InvalidSignature:
+            continue
+    return False
 
 
 def find_checkpoints(text: str) -> Iterator[Checkpoint]:
-    for seq, digest, signature in _TEXT.findall(text):
-        yield Checkpoint(int(seq), bytes.fromhex(digest), bytes.fromhex(signature))
+    for seq, *parts in _TEXT.findall(text):
+        yield Checkpoint(int(seq), *map(bytes.fromhex, parts))
 
 
 def read_checkpoints(given: str) -> set[Checkpoint]:

@@ -39,6 +39,9 @@ class ErasedEntries:
     def unrecorded(self) -> int | None:
         return min((min(entries) for entries in self._waiting.values()), default=None)
 
+    def any_up_to(self, seq: int) -> bool:
+        return bool(self._erased) and self._erased[0][0] <= seq
+
     def last_break(self, checkpoint: int) -> int | None:
         """How far back a checkpoint vouches for the chain, if not to its start.
 

@@ -45,6 +45,7 @@ INTACT = f"""
     ) > 0 else entries.hash = sha256({_PLACE} || convert_to(entries.body, 'UTF8')) end, true)
 """
 
+_IN_LINEAGE = ("kind", "decision", "ending", "verdict", "silent", "agent", "run", "workflow")
 _LONGEST_LABEL = 500  # characters; at four bytes each, that still fits an index
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
@@ -54,6 +55,18 @@ def link(previous: bytes, seq: int, body: bytes) -> bytes:
     digest = hashlib.sha256(previous + seq.to_bytes(8, "big", signed=True))
     digest.update(body)
     return digest.digest()
+
+
+def descend(lineage: bytes, digest: bytes, head: dict[str, Any]) -> bytes:
+    """The lineage after one more entry, as `statewatch.lineage` computes it."""
+    facts = "\n".join([_as_column(head.get(name)) for name in _IN_LINEAGE])
+    return hashlib.sha256(lineage + digest + facts.encode()).digest()
+
+
+def _as_column(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return "" if value is None else orjson.dumps(value).decode()
 
 
 def head_of(body: bytes) -> dict[str, Any]:

@@ -4,7 +4,10 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+
+import orjson
 
 from statewatch.core.errors import BadInput
 from statewatch.ledger.exporting import Exported, json_line
@@ -71,7 +74,9 @@ def _verify(path: Path, walk: Walk, comparison: _Comparison, progress: OnProgres
         if entry is None:
             seq = walk.seq + 1 if first and not first.filtered else None
             raise Broken(seq, f"Line {number} was edited or reformatted since it was exported.")
-        if first is None or (first.filtered and entry.seq > walk.seq + 1):
+        if first is None and not entry.filtered:
+            walk.resume(entry.seq - 1, entry.previous, _lineage_before(entry, path))
+        elif first is None or (first.filtered and entry.seq > walk.seq + 1):
             walk.resume(entry.seq - 1, entry.previous)
         first = first or entry
         previous = walk.hash
@@ -95,6 +100,17 @@ def _verify(path: Path, walk: Walk, comparison: _Comparison, progress: OnProgres
         check_start(walk, first.seq - 1, first.previous)
     walk.finish(whole=not first.filtered)
     _note_limits(walk.report, first.filtered, comparison)
+
+
+def _lineage_before(first: Exported, path: Path) -> bytes:
+    """As the prune that cut there recorded it. An older statewatch's has none."""
+    for line in _lines(path) if first.seq > 1 else ():
+        if b'"kind":"prune"' in line:
+            with suppress(ValueError, KeyError, TypeError):
+                entry = orjson.loads(line)
+                if (entry["kind"], entry["data"]["seq"]) == ("prune", first.seq - 1):
+                    return bytes.fromhex(entry["data"]["lineage"]) or first.previous
+    return first.previous
 
 
 def _note_limits(report: Report, filtered: bool, comparison: _Comparison) -> None:

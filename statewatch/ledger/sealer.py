@@ -28,9 +28,10 @@ _TIP = """
         select at, (body::json #>> '{data,seq}')::bigint as covers from statewatch.entries
         where run is null and kind = 'checkpoint' order by kind desc, seq desc limit 1
     )
-    select seq, hash,
+    select seq, hash, lineage,
         %(seq)s <= pruned_seq
-            or exists (select from statewatch.entries where seq = %(seq)s and hash = %(hash)s),
+            or exists (select from statewatch.entries where seq = %(seq)s and hash = %(hash)s)
+            and lineage = statewatch.lineage(%(lineage)s, %(seq)s, seq),
         exists (
             select from statewatch.entries
             where seq > coalesce((select covers from latest), 0) and kind <> 'checkpoint'
@@ -94,8 +95,8 @@ class Sealer:
     async def checkpoint(self, *, closing: bool = False) -> None:
         """Log the chain's end. With a key, one sidecar at a time signs and enters it."""
         last = self._witnessed
-        [(seq, digest, continues, has_news, signed_lately)] = await self._link.rows(
-            _TIP, {"seq": last.seq, "hash": last.hash, "every": _CHECKPOINT_SECONDS}
+        [(seq, digest, lineage, continues, has_news, signed_lately)] = await self._link.rows(
+            _TIP, {**last._asdict(), "every": _CHECKPOINT_SECONDS}
         )
         if not continues:
             log.error(
@@ -107,18 +108,25 @@ class Sealer:
         if self._key and has_news and signed_lately and not closing:
             self._checkpoint_at = asyncio.get_running_loop().time() + _CHECKPOINT_SECONDS / 5
             return
-        self._witnessed = checkpoint = Checkpoint(seq, digest)
+        self._witnessed = checkpoint = Checkpoint(seq, digest, lineage=lineage or b"")
         if checkpoint == last or (self._key and not has_news):
             return
         self._checkpoint_at = asyncio.get_running_loop().time() + _CHECKPOINT_SECONDS
         if self._key:
-            checkpoint = checkpoint.signed(self._key)
+            checkpoint = checkpoint._replace(signature=self._key.sign(checkpoint.message))
             self._note(
                 {
                     "seq": seq,
                     "hash": digest.hex(),
                     "signature": checkpoint.signature.hex(),
                     "public_key": self._key.public_key().public_bytes_raw().hex(),
+                    "lineage": checkpoint.lineage.hex(),
+                    "lineage_signature": self._key.sign(checkpoint.full_message).hex(),
                 }
             )
-        log.info("checkpoint", checkpoint=str(checkpoint), signed=bool(self._key))
+        log.info(
+            "checkpoint",
+            checkpoint=str(checkpoint),
+            full_checkpoint=checkpoint.in_full,
+            signed=bool(self._key),
+        )

@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 import psycopg
 
+from statewatch.ledger.checkpoints import Checkpoint
 from statewatch.ledger.format import COLUMNS, DATA, GENESIS
 from statewatch.ledger.reading import SyncConnection, snapshot, stream
 from statewatch.ledger.walk import Broken, Report, Trust, Walk
@@ -16,6 +17,12 @@ from statewatch.ledger.walk import Broken, Report, Trust, Walk
 OnProgress = Callable[[int, int], None]  # done, total
 PROGRESS_STEP = 1000
 
+# An older ledger has no lineage. A false one is harmless: it would not lead to a checkpoint's.
+_ENDS = """
+    select seq, hash, pruned_seq, pruned_hash,
+        coalesce(to_jsonb(chain) ->> 'pruned_lineage', '')::bytea
+    from statewatch.chain
+"""
 _ENTRIES = f"""
     select seq, hash, convert_to(body, 'UTF8'), {", ".join(COLUMNS)} from statewatch.entries
     where seq > %s or %s order by seq
@@ -75,18 +82,16 @@ def verify_ledger(
 def _verify(
     connection: SyncConnection, walk: Walk, last: int | None, progress: OnProgress | None
 ) -> None:
-    ends = connection.execute(
-        "select seq, hash, pruned_seq, pruned_hash from statewatch.chain"
-    ).fetchall()
+    ends = connection.execute(_ENDS).fetchall()
     if len(ends) != 1 or None in ends[0]:
         raise Broken(None, "The table statewatch.chain was altered: it must have one full row.")
-    [(tip, tip_hash, start, start_hash)] = ends
+    [(tip, tip_hash, start, start_hash, lineage)] = ends
     whole = last is None or tip - last <= start
     if last is not None and not whole:
         start = tip - last
         row = connection.execute("select hash from statewatch.entries where seq = %s", [start])
         [start_hash] = row.fetchone() or [b""]
-    walk.resume(start, start_hash)
+    walk.resume(start, start_hash, (lineage or start_hash) if whole else b"")
 
     try:
         with closing(stream(connection, _ENTRIES, [start, whole])) as rows:
@@ -109,6 +114,8 @@ def _verify(
         check_start(walk, start, start_hash)
         _check_state(connection)
     walk.finish(whole=whole)
+    if whole and lineage and walk.report.entries:
+        walk.report.full_checkpoint = Checkpoint(walk.seq, walk.hash, lineage=walk.lineage).in_full
     [(walk.report.unsealed,)] = connection.execute("select count(*) from statewatch.inbox")
 
 

@@ -19,6 +19,7 @@ from statewatch.core.model import (
 )
 from statewatch.ledger import approvals, reading, resolutions, reviews
 from statewatch.ledger.checkpoints import write_key_pair
+from statewatch.ledger.format import head_of, link
 from statewatch.policy import parse_policies
 from tests.ledger.recording import (
     POLICY,
@@ -140,8 +141,10 @@ def test_nothing_of_the_person_is_left_and_everything_verifies(
 
     verified = ask(app, "audit", "verify", *trust)
     assert verified["ok"] and verified["erased"] > 10
-    assert verified["vouched_for"] < verified["entries"] - verified["erased"]
-    assert "Keep a new one" in verified["notes"][1]
+    assert verified["vouched_for"] == int(trust[-1].split(":")[0])
+    short = ask(app, "audit", "verify", *trust[2:])
+    assert short["ok"] and short["vouched_for"] < short["entries"] - short["erased"]
+    assert "Nothing given vouches for entries 1 to" in short["notes"][1]
     anew = ask(app, "audit", "verify", "--checkpoint", verified["checkpoint"])
     assert anew["vouched_for"] == anew["entries"]
     assert ask(app, "audit", "verify", tmp_path / "old", *trust)["ok"]
@@ -205,6 +208,72 @@ def test_an_edit_does_not_pass_for_an_erasure(marked, ask, erase, command, tmp_p
             assert "would hide that" in erase(marked, "--run", run).err
         marked.sql("update statewatch.entries set body = %s where seq = %s", [was, seq])
     assert ask(marked, "audit", "verify")["ok"]
+
+
+def forge(app, seq, old, new):
+    """As an owner would: rewrite an entry, and pass the first run's ending off as erased.
+
+    Every hash from that ending on stays as it was.
+    """
+    rows = app.sql("select seq, body, hash, run, ending from statewatch.entries order by seq")
+    previous, erasure = bytes(32), rows[-1][0] + 1
+    for at, body, digest, run, ending in rows:
+        assert at != seq or old in body
+        body = body.replace(old, new) if at == seq else body
+        if ending:
+            query = "select statewatch.remains(%s, statewatch.erasure_plan(), '{}', %s)"
+            [(body,)] = app.sql(query, [body, erasure])
+        else:
+            digest = previous = link(previous, at, body.encode())
+        head = head_of(body.encode())
+        update = "update statewatch.entries set body = %s, hash = %s, verdict = %s where seq = %s"
+        app.sql(update, [body, digest, head.get("verdict"), at])
+        if ending:
+            bound = link(previous, at, digest + body.encode()).hex()
+            data = json.dumps({"run_id": run, "entries": [[at, bound]]})
+            query = "select statewatch.extend_chain(array[statewatch.entry('erasure', '{}', %s)])"
+            return app.sql(query, [data])
+    raise AssertionError("no run has ended")
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new"), [("policies", "stay-open", "be-shut"), ("end", '"pass"', '"fail"')]
+)
+def test_an_erasure_is_no_cover_for_a_rewrite(
+    marked, ask, command, tmp_path, logged, kind, old, new
+):
+    kept = ask(marked, "audit", "verify")["full_checkpoint"]
+    [(seq,)] = marked.sql("select min(seq) from statewatch.entries where kind = %s", [kind])
+    forge(marked, seq, old, new)
+    command("audit", "export", "--ledger", marked.ledger_url, "-o", tmp_path / "export")
+    last_logged = [line for line in logged if line["event"] == "checkpoint"][-1]
+    for where in (("--ledger", marked.ledger_url), (tmp_path / "export",)):
+        for given in (kept, last_logged["full_checkpoint"]):
+            assert "rewritten" in command("audit", "verify", *where, "--checkpoint", given).out
+        signed = command("audit", "verify", *where, "--public-key", marked.public_key)
+        assert signed.status == 1 and "rewritten" in signed.out
+
+
+def test_a_full_checkpoint_outlasts_erasing_and_pruning(app, store, ask, erase, command, tmp_path):
+    verify = ("audit", "verify", "--json", "--checkpoint")
+    for number in range(2):
+        store.record(new_run(f"old-{number}"))
+        store.flush()
+        cutoff = now()
+        for name in ("kept", "gone"):
+            store.record(new_run(f"{name}-{number}\né"))
+        store.flush()
+        assert ask(app, "audit", "prune", "--before", cutoff.isoformat())["pruned"]
+        before = ask(app, "audit", "verify")
+        assert erase(app, "--run", f"gone-{number}\né").status == 0
+        command("audit", "export", "--ledger", app.ledger_url, "-o", tmp_path / "export")
+        for where in (("--ledger", app.ledger_url), (tmp_path / "export",)):
+            after = command(*verify, before["full_checkpoint"], *where).json()
+            assert after["ok"] and after["vouched_for"] == before["entries"]
+    assert command(*verify, before["full_checkpoint"][:-1], *where).status == 2
+
+    [(pruned, stored)] = app.sql("select pruned_seq, lineage from statewatch.chain")
+    assert pruned and ask(app, "audit", "verify")["full_checkpoint"].endswith(stored.hex())
 
 
 def stays(before, after):

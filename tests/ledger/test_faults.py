@@ -227,14 +227,21 @@ def test_many_sidecars_seal_one_chain_by_themselves(app, start):
     assert len(kinds(app)) == 120
 
 
-def test_checkpoints_are_logged_and_stop_after_a_rewrite(app, start, tmp_path, logged):
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        "update statewatch.entries set hash = sha256(hash)",
+        "update statewatch.chain set lineage = sha256(lineage)",  # as behind a feigned erasure
+    ],
+)
+def test_checkpoints_are_logged_and_stop_after_a_rewrite(app, start, tmp_path, logged, rewrite):
     write_key_pair(tmp_path / "key")
     store = start(app, signing_key=tmp_path / "key")
     store.note_mode("observe")
     [line] = eventually(lambda: [line for line in logged if line["event"] == "checkpoint"])
     assert line["signed"]
     eventually(lambda: kinds(app) == ["mode", "checkpoint"])
-    as_superuser(app, "update statewatch.entries set hash = sha256(hash)")
+    as_superuser(app, rewrite)
     store.note_mode("enforce")
     store.close()
     assert any("was altered" in line["event"] for line in logged)
