@@ -15,6 +15,7 @@ from statewatch.core.errors import NotFound
 from statewatch.core.model import Call, Decision, Run, Verdict
 from statewatch.ledger import approvals, damage, index, reading, reviews, run_lists, verifying
 from statewatch.ledger.reading import DecisionSummary, RunSummary, SyncConnection
+from statewatch.ledger.status import chain_status
 from statewatch.reliability.recorded import read_ledger
 from statewatch.reliability.summary import GROUPINGS, summarize
 
@@ -161,7 +162,7 @@ def reliability(connection: SyncConnection, query: PageQuery) -> Document:
 
 def chain(connection: SyncConnection, query: PageQuery) -> Document:
     return {
-        "status": reading.chain_status(connection),
+        "status": chain_status(connection),
         "verified": VERIFIED,
         "losses": query.fetched_part(partial(damage.list_losses, connection), "losses", ROWS),
         "check": verifying.verify_ledger(connection, last=VERIFIED),

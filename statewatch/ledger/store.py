@@ -1,17 +1,13 @@
 """The ledger as a sidecar uses it."""
 
 import asyncio
-import hashlib
-import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from decimal import Decimal
 from typing import TYPE_CHECKING
 
 import structlog
 
 from statewatch.config.settings import Settings
-from statewatch.core import jsontext
 from statewatch.core.errors import Unavailable
 from statewatch.core.model import (
     Approval,
@@ -24,8 +20,9 @@ from statewatch.core.model import (
 )
 from statewatch.core.redaction import Redaction
 from statewatch.database.lines import Patience
-from statewatch.ledger import approvals, resolutions, undos
+from statewatch.ledger import resolutions, undos
 from statewatch.ledger.announcing import Announcer
+from statewatch.ledger.asking import Asker
 from statewatch.ledger.checkpoints import load_private_key
 from statewatch.ledger.encoding import Encoder
 from statewatch.ledger.format import ERASED, label
@@ -38,7 +35,6 @@ from statewatch.ledger.reading import INSTALLED, explain
 from statewatch.ledger.reviews import ReviewQueue
 from statewatch.ledger.sealer import UNSEALED_SECONDS, Sealer
 from statewatch.ledger.shared import SharedRuns
-from statewatch.ledger.webhook import Webhook, approval_event
 
 if TYPE_CHECKING:
     from statewatch.policy import PolicySet
@@ -48,10 +44,6 @@ log = structlog.get_logger()
 _WRITE_SECONDS, _SEAL_SECONDS, _CLOSE_SECONDS = 10, 60, 8
 _CLOSE_TRIES, _CLOSE_PAUSE_SECONDS = 3, 0.3
 _TAKE_UTF8 = ("UTF8", "SQL_ASCII")  # the server encodings that store any text
-_CLAIM_APPROVALS = f"""
-    select fingerprint, {approvals.FIELDS}
-    from statewatch.claim_approvals(%s, %s, %s, %s::json, %s, %s)
-"""
 _COMMITS = """
     select count(*) from statewatch.entries
     where run = %s and kind = 'decision'
@@ -59,11 +51,6 @@ _COMMITS = """
 """
 _IS_ERASED = f"""
     select bool_or(ending is not null and {ERASED}) from statewatch.entries where run = %s
-"""
-_RETURN_APPROVALS = """
-    select statewatch.return_approvals(array(
-        select id from statewatch.approvals where id = any (%s) and used_by = coalesce(%s, used_by)
-    ))
 """
 
 
@@ -76,8 +63,8 @@ class LedgerStore:
 
     def __init__(self, settings: Settings, redaction: Redaction) -> None:
         self.on_lease_lost: Callable[[], None] | None = None
-        self._settings, self._redaction = settings, redaction
-        url, agent, hook = settings.ledger, settings.agent, settings.approvals.webhook
+        self._settings = settings
+        url, agent = settings.ledger, settings.agent
         lease_seconds = settings.limits.lease_seconds
         self._writer = LedgerLink(url.get_secret_value(), Patience(_WRITE_SECONDS, lease_seconds))
         self._reader = LedgerLink(url.get_secret_value(), Patience(_SEAL_SECONDS, lease_seconds))
@@ -99,7 +86,7 @@ class LedgerStore:
         database = settings.database.get_secret_value() if settings.database else None
         self._indexer = Indexer(self._reader, database, lambda: self._sealer.sealed)
         self.reviews = ReviewQueue(self._reader, self._lease, agent)
-        self._webhook = Webhook(hook.get_secret_value(), "approvals.webhook") if hook else None
+        self._asker = Asker(settings, redaction, self._writer, self._encoder, self._count_request)
         self._announcer = Announcer(settings.alarms, self._reader, agent)
         self._policies_noted = 0  # the place of the latest load in the outbox
         self._claiming = asyncio.Lock()
@@ -255,40 +242,13 @@ class LedgerStore:
     async def claim_approvals(
         self, run: Run, decision: Decision, needs: Sequence[ApprovalNeed]
     ) -> list[Approval]:
-        asked = [
-            {
-                "id": f"ap-{secrets.token_hex(8)}",
-                "fingerprint": self._fingerprint(need),
-                "policy": label(need.policy),
-                "rule": label(need.rule),
-                "summary": label(need.summary),
-            }
-            for need in needs
-        ]
-        names = map(label, (run.agent, run.id, run.workflow))
-        seconds = Decimal(str(self._settings.approvals.expire_seconds))
-        attempt = self._encoder.attempt(run, decision).decode()
-        needed = jsontext.dumps(asked).decode()
-        rows = await self._writer.rows(_CLAIM_APPROVALS, [*names, needed, seconds, attempt])
-        found = {row[0]: approvals.ApprovalRequest(*row[1:]) for row in rows}
-        requests = [found[need["fingerprint"]] for need in asked]
-        for need, request in zip(asked, requests, strict=True):
-            if request.id == need["id"]:
-                self._sealer.pending_approvals += 1
-                log.info("approval requested", run=run.id, approval=request.id, rule=request.rule)
-                if self._webhook:
-                    self._webhook.announce(approval_event(request), approval=request.id, run=run.id)
-        return [Approval(r.id, r.policy, r.rule, r.state, r.reason) for r in requests]
+        return await self._asker.claim(run, decision, needs)
 
     async def return_approvals(self, approvals: Sequence[Approval], run: Run | None = None) -> None:
-        if spent := [approval.id for approval in approvals if approval.state == "used"]:
-            # A second try could give back a yes that another commit has spent in between.
-            await self._writer.rows(_RETURN_APPROVALS, [spent, run and label(run.id)], once=True)
+        await self._asker.give_back(approvals, run)
 
-    def _fingerprint(self, need: ApprovalNeed) -> str:
-        """Keyed where values are redacted: a plain digest would let a short one be guessed."""
-        digest = hashlib.sha256(jsontext.dumps([need.policy, need.rule, need.fingerprint]))
-        return self._redaction.free_text(digest.hexdigest()) or ""
+    def _count_request(self) -> None:
+        self._sealer.pending_approvals += 1
 
     def _new_lease(self, after_loss: bool) -> None:
         self._encoder.sidecar = self._lease.id
@@ -313,8 +273,7 @@ class LedgerStore:
             lost = self._outbox.noted - self._outbox.written
             log.error("the ledger was not closed cleanly", reason=reason, entries_lost=lost)
         await self._announcer.close()
-        if self._webhook:
-            await self._webhook.close()
+        await self._asker.close()
 
 
 def _report_end(task: asyncio.Task[None]) -> None:

@@ -5,6 +5,7 @@ import pytest
 from statewatch.core.errors import BadInput
 from statewatch.core.model import now
 from statewatch.ledger import reading
+from statewatch.ledger.status import chain_status
 from statewatch.ledger.times import parse_time
 from tests.ledger.recording import WRONG, decide, end, new_call, new_run, update
 from tests.support.sidecar import statewatch
@@ -44,7 +45,7 @@ def test_pages_follow_each_other(filled):
         rest = reading.list_runs(connection, before=(first[-1].ended_at, first[-1].seq))
         assert rest and first + rest == reading.list_runs(connection)
         assert (first[1].broken, first[1].records, first[1].calls) == (["support/stay-open"], 1, 1)
-        status = reading.chain_status(connection)
+        status = chain_status(connection)
         assert (status.signed_seq, status.unsealed) == (status.seq - 1, 0)
 
 
