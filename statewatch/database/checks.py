@@ -157,7 +157,9 @@ async def ledger_problems(
             fix = "Give --ledger the login statewatch_ledger."
             return [SetupProblem(cause, init if user == LEDGER_ROLE else fix)]
         if application is None:
-            return []
+            [(applied,)] = await _rows(ledger, "select statewatch.applied_migrations()")
+            is_old = set(migrations()) - set(applied)
+            return [SetupProblem("An older statewatch set up the ledger.", init)] if is_old else []
         # An advisory lock is seen in its own database and nowhere else.
         key = secrets.randbits(62)
         await ledger.execute("select pg_advisory_lock(%s)", [key])
