@@ -19,7 +19,7 @@ from statewatch.policy import load_policies
 from statewatch.policy.checking import check_against
 from statewatch.review.prompt import read_instructions
 from statewatch.review.reviewer import review_warning
-from statewatch.runs.feeds import refuse_what_needs_the_gate
+from statewatch.runs.feeds import refuse_what_needs_the_gate, scope_warnings
 from statewatch.wal.checks import survey_as_sidecar
 from statewatch.wal.database import database_of
 
@@ -160,4 +160,6 @@ async def _policies(settings: Settings, database: ApplicationDatabase | None) ->
         mistakes = await check_against(policies, database.catalog, database.reader)
     except StatewatchError as error:
         mistakes = [str(error)]
-    return Diagnosis("policies", f"{len(policies.policies)} fit the tables", mistakes)
+    infers = settings.capture == "wal" and settings.attribution != "tagged"
+    warnings = scope_warnings(policies) if infers else []
+    return Diagnosis("policies", f"{len(policies.policies)} fit the tables", mistakes, warnings)

@@ -64,7 +64,8 @@ class Sidecar:
         self._services = Services(self._runs, self._database, self._store.gate_secret)
         self._feed: WalFeed | None = None
         if isinstance(self._database, WatchedDatabase):
-            self._context.feed = self._feed = WalFeed(self._runs, self._database)
+            self._feed = WalFeed(self._runs, self._database, self._store.inferences)
+            self._context.feed = self._feed
             refuse_what_needs_the_gate(policies)
         if settings.has_gate:
             self._context.new_hold = lambda: HeldBackend(self._services)

@@ -27,6 +27,7 @@ from statewatch.ledger.checkpoints import load_private_key
 from statewatch.ledger.encoding import Encoder
 from statewatch.ledger.format import ERASED, label
 from statewatch.ledger.indexer import Indexer
+from statewatch.ledger.inferences import Inferences
 from statewatch.ledger.lease import Lease
 from statewatch.ledger.link import LedgerLink
 from statewatch.ledger.loading import Loader
@@ -75,6 +76,7 @@ class LedgerStore:
         self._lease.shares_runs = settings.shares_runs
         patience = settings.limits.judge_seconds + _WRITE_SECONDS
         self.shared = SharedRuns(self._writer, self._lease, self._encoder, patience)
+        self.inferences = Inferences(self._writer)
         self._outbox = Outbox(self._writer, self._encoder, self._lease)
         self._loader = Loader(self._reader, settings.limits.run_bytes)
         self._sealer = Sealer(

@@ -132,10 +132,13 @@ class Judge:
         unknowns.doubt_strays(inquiry.judgement)
         return inquiry.close()
 
-    def scope(self, *, by_expect: bool) -> RunScope:
+    def scope(self, *, by_expect: bool, is_tagged: bool) -> RunScope:
         """What picks its changes among everybody's: `scope` and, if so asked, `expect` rules."""
         return RunScope(
-            self.bindings(), lambda reader: self._inquiry(reader, None), by_expect=by_expect
+            self.bindings(),
+            lambda reader: self._inquiry(reader, None),
+            by_expect=by_expect,
+            is_tagged=is_tagged,
         )
 
     def live_readers(self, changes: Sequence[Change]) -> list[str]:

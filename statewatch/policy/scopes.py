@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from statewatch.core.model import Unjudged
@@ -31,6 +32,7 @@ _PLAIN_TYPES = (
     ({"text", "varchar"}, re.compile(r".*", re.DOTALL)),
     ({"uuid"}, _UUID),
 )
+_OPS = ("insert", "update", "delete")
 _NESTING = {"(": 1, "[": 1, ")": -1, "]": -1}
 
 
@@ -55,7 +57,7 @@ class ScopeSelector:
     binding: Binding
     rule: Rule  # an entry of `scope`, or an `expect` rule
     signature: Hashable  # equal for two that pick the same
-    is_usable: bool  # it has its params, and needs nothing but the change
+    is_usable: bool  # it has its params, needs nothing but the change, and is not too wide
 
     @property
     def selector(self) -> Selector:
@@ -70,14 +72,25 @@ class RunScope:
     """For a run's policies and params as they are now."""
 
     def __init__(
-        self, bindings: Sequence[Binding], inquire: Callable[[Reader], Inquiry], *, by_expect: bool
+        self,
+        bindings: Sequence[Binding],
+        inquire: Callable[[Reader], Inquiry],
+        *,
+        by_expect: bool,
+        is_tagged: bool,
     ) -> None:
+        """Beside tags, an `expect` that picks everybody's changes would only add other people's."""
         self._inquire, self._facts = inquire, inquire(Guessing()).facts
-        self.selectors = [
+        selectors = [
             _selector(binding, rule, self._facts)
             for binding in bindings
             for rule in [*binding.book.scope, *(binding.book.owed if by_expect else ())]
             if rule.selector and rule.selector.tables
+        ]
+        self.selectors = [
+            replace(one, is_usable=False) if is_tagged and picks_everybodys(one.rule) else one
+            for one in selectors
+            if not _yields_to_scope(one, selectors)
         ]
         self._tests: dict[Table, list[_Test]] = {}
 
@@ -87,15 +100,25 @@ class RunScope:
         return [test.clues[0] for test in tests] if all(test.clues for test in tests) else None
 
     async def pick(
-        self, changes: Sequence[Change], reader: Reader
+        self, changes: Sequence[Change], reader: Reader, followed: set[Hashable]
     ) -> tuple[set[int], list[Unjudged]]:
-        """The ids of the changes that it picks, and why it cannot tell of others."""
+        """The ids of the changes that it picks, and why it cannot tell of others.
+
+        An `expect` rule is about the net change, so a record that it picks is `followed` from then
+        on. Otherwise a run could undo or spoil its work unseen, or not be seen to complete it.
+        """
         inquiry = self._inquire(reader)
         picked: set[int] = set()
+        expected: set[int] = set()
         for table, group in by_table(changes).items():
             for test in self._tests_on(table):
-                _apply(test, group, inquiry, picked)
+                is_expect = test.bound.rule.section == "expect"
+                _apply(test, group, inquiry, expected if is_expect else picked)
         await inquiry.settle()
+        for change in changes if expected or followed else ():
+            if id(change) in expected or change.identity in followed:
+                followed.add(change.identity)
+                picked.add(id(change))
         return picked, inquiry.judgement.errors
 
     async def may_be_met(self, one: ScopeSelector, reader: Reader) -> bool:
@@ -129,6 +152,28 @@ def _selector(binding: Binding, rule: Rule, facts: Facts) -> ScopeSelector:
     params = [facts.param(policy, name) for name in where.params] if where and is_usable else []
     picks = (selector.tables, selector.ops, repr(selector.key), where and where.parts)
     return ScopeSelector(binding, rule, (rule.section, *picks, *params), is_usable)
+
+
+def picks_everybodys(rule: Rule) -> bool:
+    """Whether it is an `expect` with nothing to tell one run's records from another's."""
+    selector = rule.selector
+    if rule.section != "expect" or not (selector and selector.tables):
+        return False
+    return not (selector.key or (selector.where and selector.where.params))
+
+
+def _yields_to_scope(one: ScopeSelector, selectors: Sequence[ScopeSelector]) -> bool:
+    """If it did not, anybody's change could meet the rule, whatever `scope` says of the table."""
+    if not (one.is_usable and one.tables and picks_everybodys(one.rule)):
+        return False
+    declared = {
+        (table, op)
+        for entry in selectors
+        if entry.rule.section == "scope"
+        for table in entry.tables
+        for op in entry.selector.ops or _OPS
+    }
+    return declared.issuperset(product(one.tables, one.selector.ops or _OPS))
 
 
 def _test(one: ScopeSelector, table: Table, facts: Facts) -> _Test:
@@ -213,15 +258,20 @@ def _apply(test: _Test, changes: Sequence[Change], inquiry: Inquiry, picked: set
 def _subjects(bound: BoundRule, changes: Sequence[Change]) -> Iterator[tuple[Change, Change]]:
     """Each change, and it as the selector sees it.
 
-    In `scope`, a `where` that knows only `new` sees a deleted row there: to miss the deletion of
-    the very record that a run is about would let it pass.
+    In `scope`, a `where` that knows only `new` sees the earlier row there too: to miss that the
+    very record of a run was deleted, or given to somebody else, would let the run pass.
     """
     where, ops = bound.selector.where, bound.selector.ops
-    sees_deleted = bound.rule.section == "scope" and where and "old" not in where.images
+    looks_back = bound.rule.section == "scope" and where and "old" not in where.images
     for change in changes:
-        if not ops or change.op in ops:
-            is_deleted = sees_deleted and change.after is None
-            yield change, replace(change, after=change.before) if is_deleted else change
+        if ops and change.op not in ops:
+            continue
+        if change.after is not None or not looks_back:
+            yield change, change
+        if looks_back and change.before is not None:
+            earlier = replace(change, after=change.before)
+            if change.after is None or not reads_unknown(bound, earlier):
+                yield change, earlier
 
 
 def _has(change: Change, clue: Clue) -> bool:

@@ -25,7 +25,8 @@ from statewatch.wal.role import may_replicate, replication_grant
 _SERVER = """
 select current_setting('wal_level'), pg_is_in_recovery(),
     current_setting('max_replication_slots')::integer - (select count(*) from pg_replication_slots),
-    current_setting('max_wal_senders')::integer - (select count(*) from pg_stat_replication)
+    current_setting('max_wal_senders')::integer - (select count(*) from pg_stat_replication),
+    strpos(current_setting('synchronous_standby_names'), '*') > 0
 """
 _RIGHTS = """
 select c.oid::bigint,
@@ -49,6 +50,11 @@ where rolname = %s and pronamespace = 'pg_catalog'::regnamespace
 order by 1
 """
 _SHOWN_NAMES = 5
+WOULD_BE_SYNCHRONOUS = SetupProblem(
+    "synchronous_standby_names has a *, so the application's commits could wait for a sidecar in "
+    "place of a standby.",
+    "Ask a DBA to name the standbys there.",
+)
 
 
 class _Remark(NamedTuple):
@@ -189,8 +195,10 @@ def _login_problems(url: str) -> list[SetupProblem]:
 
 
 def _server_problems(connection: SyncConnection) -> list[SetupProblem]:
-    [(level, is_standby, free_slots, free_senders)] = connection.execute(_SERVER)
-    problems = []
+    [(level, is_standby, free_slots, free_senders, awaits_any_standby)] = connection.execute(
+        _SERVER
+    )
+    problems = [WOULD_BE_SYNCHRONOUS] if awaits_any_standby else []
     if is_standby:
         problems.append(SetupProblem("The database is a standby.", "Give --database the primary."))
     if level != "logical":

@@ -13,10 +13,13 @@ import structlog
 
 from statewatch.core.errors import BadInput, Unavailable
 from statewatch.core.model import Unjudged
+from statewatch.ledger.inferences import Inferences
 from statewatch.policy.reader import Judgement
 from statewatch.runs.live import LiveRun
 from statewatch.runs.service import Runs
+from statewatch.wal.checks import WOULD_BE_SYNCHRONOUS
 from statewatch.wal.database import Moment, WatchedDatabase
+from statewatch.wal.rivals import Rivals
 from statewatch.wal.routing import Router
 from statewatch.wal.stream import Stream
 from statewatch.wal.transactions import Assembler
@@ -31,10 +34,6 @@ _SLOT_SECONDS = 2  # after which the wait for a slot is reported
 _BRIEF_SECONDS = 1
 _DOWN = "the WAL is not being read"
 _NO_SLOT_YET = "the replication slot waits for older transactions to end"
-_WOULD_BE_SYNCHRONOUS = (
-    "synchronous_standby_names has a *, so the application's commits could wait for this sidecar "
-    "in place of a standby. Name the standbys there."
-)
 _BLOCKERS = "select pg_blocking_pids(%s)"
 _INTERRUPTED = "the WAL was not being read for a part of it, so its changes may not all be known"
 _MISTAGGED = "its tag was emitted outside its transaction: give pg_logical_emit_message `true`"
@@ -75,7 +74,7 @@ class _Reading:
             return
         self.waiters += 1
         self.wanted.set()
-        self.stream.confirm(self.assembler.passed, wants_answer=True)
+        self.stream.report(wants_answer=True)
         try:
             while self.judged < position and not self.is_over:
                 await self._moved.wait()
@@ -86,9 +85,10 @@ class _Reading:
 class WalFeed:
     """Implements `runs.ports.Feed`, which says what each method promises."""
 
-    def __init__(self, runs: Runs, database: WatchedDatabase) -> None:
+    def __init__(self, runs: Runs, database: WatchedDatabase, inferences: Inferences) -> None:
         self.trouble: str | None = _DOWN  # in words that quote nothing
         self._settings, self._database = runs.context.settings, database
+        self._inferences = inferences
         self._watches: dict[str, Watch] = {}  # by run id
         self._router = Router(runs, database, self._watches)
         self._reading: _Reading | None = None
@@ -116,7 +116,7 @@ class WalFeed:
 
     async def watch(self, live: LiveRun) -> None:
         tags_suffice = self._settings.attribution == "tagged"
-        watch = Watch(live, self._router.dropped, tags_suffice=tags_suffice)
+        watch = Watch(live, self._router.traffic, tags_suffice=tags_suffice)
         reading = self._reading
         if reading and (moment := await self._moment(reading)):
             # A transaction that has begun to arrive was committed before the run could do anything.
@@ -230,7 +230,7 @@ class WalFeed:
 
     async def _refuse_to_be_waited_for(self) -> None:
         if (await self._database.moment(slot="")).awaits_any_standby:
-            raise Unavailable(_WOULD_BE_SYNCHRONOUS)
+            raise Unavailable(str(WOULD_BE_SYNCHRONOUS))
 
     async def _report_wait(self, stream: Stream) -> None:
         await asyncio.sleep(_SLOT_SECONDS)
@@ -242,17 +242,20 @@ class WalFeed:
 
     async def _read(self, reading: _Reading) -> None:
         stream, assembler = reading.stream, reading.assembler
+        patience = self._settings.limits.lag_seconds / 3
+        rivals = Rivals(stream, self._database, self._inferences, patience)
         while True:
             messages = await stream.read()
             reading.heard_at = time.monotonic()
             batch = assembler.add(messages, skip=not self._watches)
             if assembler.owes_answer:
                 assembler.owes_answer = False
-                stream.confirm(assembler.passed)
+                stream.report(wants_answer=False)
             while assembler.mistagged:
                 self._watches[assembler.mistagged.pop()].gap(_MISTAGGED)
-            await self._router.route(batch)
+            await self._router.route(batch, rivals, assembler.passed)
             del messages, batch
+            stream.confirm(assembler.passed)
             reading.advance(assembler.passed)
             if stream.has_more or reading.waiters:
                 await asyncio.sleep(0)
@@ -266,7 +269,7 @@ class WalFeed:
         """To give up the slot is also what frees the WAL that a slow reader holds back."""
         seconds = self._settings.limits.lag_seconds
         while max(reading.lag_seconds, time.monotonic() - reading.heard_at) <= seconds:
-            reading.stream.confirm(reading.assembler.passed, wants_answer=True)
+            reading.stream.report(wants_answer=True)
             await asyncio.sleep(min(_BEAT_SECONDS, seconds / 4))
         raise Unavailable(f"The WAL's reader is more than {seconds:g} s behind.")
 
@@ -286,7 +289,7 @@ class WalFeed:
         except Unavailable as error:
             raise _Unasked(str(error)) from None
         if moment.awaits_any_standby:
-            raise Unavailable(_WOULD_BE_SYNCHRONOUS)
+            raise Unavailable(str(WOULD_BE_SYNCHRONOUS))
         if not moment.publication:
             raise Unavailable("Cannot read the WAL: there is no publication statewatch.")
         if not moment.has_slot:

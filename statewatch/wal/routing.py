@@ -1,23 +1,26 @@
 """Handing each transaction's changes to the run that its tag or its scope names, or to nobody."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from statewatch.core.model import Unjudged
 from statewatch.core.records import Attributed, Change
+from statewatch.ledger.inferences import ANY_CHANGE, Inference
 from statewatch.policy.scopes import RunScope
 from statewatch.runs.attribution import Claim
 from statewatch.runs.ports import Captured
 from statewatch.runs.service import Runs
 from statewatch.wal import pgoutput
+from statewatch.wal.awards import Pick, award, numbered
 from statewatch.wal.checks import listed
 from statewatch.wal.database import WatchedDatabase
 from statewatch.wal.pgoutput import Shape
+from statewatch.wal.rivals import Rivals
 from statewatch.wal.rows import Decoder, Layout, UnfitRows
 from statewatch.wal.transactions import UNTAGGED_BYTES, Transaction
-from statewatch.wal.watches import Watch
+from statewatch.wal.watches import Traffic, Watch
 
 # Of transactions without a tag, no more rows than this are parsed at a time.
 _MOST_ROWS = 5000
@@ -41,34 +44,32 @@ class _Delivery(NamedTuple):
     changes: Sequence[Change] | None  # None for all that a transaction with a tag has
 
 
-_Deliveries = dict[Watch, list[_Delivery]]
-
-
 class Router:
     """Its methods raise Unavailable."""
 
     def __init__(self, runs: Runs, database: WatchedDatabase, watches: Mapping[str, Watch]) -> None:
-        # By table, the last commit without a tag whose changes to it no scope has looked at.
-        self.dropped: dict[str, int] = {}
+        self.traffic = Traffic()
         self._runs, self._database, self._watches = runs, database, watches
         self._decoder = Decoder(database)
 
-    async def route(self, batch: Sequence[Transaction]) -> None:
-        """Returns when each run has judged its share."""
-        deliveries: _Deliveries = defaultdict(list)
+    async def route(self, batch: Sequence[Transaction], rivals: Rivals, passed: int) -> None:
+        """Returns when each run has judged its share of the commits before `passed`."""
+        deliveries: dict[Watch, list[_Delivery]] = defaultdict(list)
         for transaction in batch:
             for watch in filter(None, map(self._watches.get, transaction.run_ids)):
                 if watch.covers(transaction.position):
-                    watch.saw_tag = True
+                    watch.note_tag()
                     deliveries[watch].append(_Delivery(transaction, None))
-        await self._infer([each for each in batch if not each.is_tagged], deliveries)
+        picks = await self._infer([each for each in batch if not each.is_tagged])
+        for (watch, transaction), changes in (await award(picks, rivals, passed)).items():
+            deliveries[watch].append(_Delivery(transaction, changes))
         if deliveries:
             await self._until_visible([d.transaction for each in deliveries.values() for d in each])
             async with asyncio.TaskGroup() as group:
                 for watch, due in deliveries.items():
                     group.create_task(self._deliver(watch, due))
 
-    async def _infer(self, batch: Sequence[Transaction], deliveries: _Deliveries) -> None:
+    async def _infer(self, batch: Sequence[Transaction]) -> list[Pick]:
         catalog = self._database.catalog
         jobs = [watch for watch in self._watches.values() if watch.live.run.is_whole_job]
         scopes = {watch: watch.scope(catalog) for watch in jobs} if batch else {}
@@ -90,13 +91,16 @@ class Router:
             unseen = (t for t in reversed(writers[shape]) if name not in wanted.get(t, ()))
             if last := next(unseen, None):
                 self._note_dropped(name, last)
-        for parts in _in_portions(wanted, names):
-            await self._share_out(parts, scopes, deliveries)
+        picks: list[Pick] = []
+        for parts in _in_portions({t: wanted[t] for t in batch if t in wanted}, names):
+            picks += await self._picks(parts, scopes)
         for watch, scope in scopes.items():
             watch.note_applied(scope)
+        return picks
 
     def _note_dropped(self, table: str, transaction: Transaction) -> None:
-        self.dropped[table] = max(transaction.position, self.dropped.get(table, 0))
+        dropped = self.traffic.dropped
+        dropped[table] = max(transaction.position, dropped.get(table, 0))
 
     async def _note_truncation(
         self, transaction: Transaction, shape: Shape, scopes: Mapping[Watch, RunScope]
@@ -107,33 +111,22 @@ class Router:
                 if watch.covers(transaction.position) and scope.clues(layout.table) != []:
                     watch.gap(f"{layout.table.name}, which is in its scope, was truncated")
 
-    async def _share_out(
-        self, parts: Sequence[_Candidate], scopes: Mapping[Watch, RunScope], deliveries: _Deliveries
-    ) -> None:
+    async def _picks(
+        self, parts: Sequence[_Candidate], scopes: Mapping[Watch, RunScope]
+    ) -> list[Pick]:
         decoded = [(part, await self._decode(part, scopes)) for part in parts]
         await self._until_visible([part.transaction for part in parts])
-        picks: dict[Watch, set[int]] = {}
+        picks: list[Pick] = []
         for watch, scope in scopes.items():
-            seen = [
-                c for p, found in decoded if watch.covers(p.transaction.position) for c in found
-            ]
-            picks[watch], errors = await scope.pick(seen, self._database.reader)
-            watch.passed_over.update(c.table.name for c in seen if id(c) not in picks[watch])
+            covered = [(p, found) for p, found in decoded if watch.covers(p.transaction.position)]
+            seen = [change for _, found in covered for change in found]
+            picked, errors = await scope.pick(seen, self._database.reader, watch.followed)
+            watch.passed_over.update(c.table.name for c in seen if id(c) not in picked)
             for error in errors:
                 watch.gap(f"its scope could not be applied. {error.message}")
-        claims = Counter(change for picked in picks.values() for change in picked)
-        for watch, picked in picks.items():
-            for part, changes in decoded if picked else ():
-                mine = [change for change in changes if id(change) in picked]
-                if shared := {c.table.name for c in mine if claims[id(c)] > 1}:
-                    watch.gap(
-                        f"a change to {listed(sorted(shared))} is in the scope of another open "
-                        "run too, so it is blamed on neither"
-                    )
-                if mine and not part.is_whole:
-                    watch.gap(_TOO_LARGE)
-                elif own := [change for change in mine if claims[id(change)] == 1]:
-                    deliveries[watch].append(_Delivery(part.transaction, own))
+            for part, changes in covered if picked else ():
+                picks += _picks_of(watch, part, changes, picked)
+        return picks
 
     async def _decode(self, part: _Candidate, scopes: Mapping[Watch, RunScope]) -> list[Change]:
         try:
@@ -178,6 +171,20 @@ class Router:
         except UnfitRows as why:
             reasons.append(f"its transaction cannot be read: {why}")
         return Captured(changes, list(map(Unjudged, reasons)))
+
+
+def _picks_of(
+    watch: Watch, part: _Candidate, changes: Sequence[Change], picked: set[int]
+) -> Iterator[Pick]:
+    transaction = part.transaction
+    if part.is_whole:
+        for inference, change in numbered(transaction, changes):
+            if id(change) in picked:
+                yield Pick(watch, transaction, inference, change)
+        return
+    for table in {change.table.name for change in changes if id(change) in picked}:
+        watch.gap(_TOO_LARGE)
+        yield Pick(watch, transaction, Inference(transaction.position, table, ANY_CHANGE), None)
 
 
 def _suspects(

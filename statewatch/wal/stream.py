@@ -13,6 +13,7 @@ from statewatch.database.connections import Connection, connect_async
 from statewatch.wal import pgoutput
 from statewatch.wal.publication import PUBLICATION
 
+SLOT_PREFIX = "statewatch_"
 # What one `read` gives at most, so that the event loop soon gets its turn again.
 _MOST_MESSAGES, _MOST_BYTES = 4000, 2 << 20
 # The first six make values read as they do from `statewatch.capture`. By the timeouts a frozen
@@ -39,9 +40,10 @@ class Stream:
     """Its methods raise Unavailable."""
 
     def __init__(self, connection: Connection) -> None:
-        self.slot = f"statewatch_{secrets.token_hex(8)}"
+        self.slot = SLOT_PREFIX + secrets.token_hex(8)
         self.pid = connection.info.backend_pid
         self.has_more = False  # the last `read` left something
+        self._confirmed = 0
         self._connection, self._wire = connection, connection.pgconn
 
     @classmethod
@@ -78,10 +80,16 @@ class Stream:
             raise _lost(None) from None
         return messages
 
-    def confirm(self, position: int, *, wants_answer: bool = False) -> None:
-        """Let PostgreSQL recycle the WAL up to here. A failure shows in the next `read`."""
+    def confirm(self, position: int) -> None:
+        """Let PostgreSQL recycle the WAL up to here. Other sidecars go by it too: see `rivals`."""
+        if position > self._confirmed:
+            self._confirmed = position
+            self.report(wants_answer=False)
+
+    def report(self, *, wants_answer: bool) -> None:
+        """Repeat what is confirmed. A failure shows in the next `read`."""
         with suppress(psycopg.Error):
-            self._wire.put_copy_data(pgoutput.status(position, wants_answer=wants_answer))
+            self._wire.put_copy_data(pgoutput.status(self._confirmed, wants_answer=wants_answer))
             self._wire.flush()
 
     async def close(self) -> None:

@@ -1,35 +1,59 @@
 """One run's stretch of the stream, and what the run may have missed in it."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+import time
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from statewatch.core.model import Unjudged
 from statewatch.core.records import Catalog
 from statewatch.policy.reader import Judgement, Reader
 from statewatch.policy.rulebook import Binding
 from statewatch.policy.rules import Rule
-from statewatch.policy.scopes import RunScope, ScopeSelector
+from statewatch.policy.scopes import RunScope, ScopeSelector, picks_everybodys
 from statewatch.runs.live import LiveRun
 from statewatch.wal.checks import listed
 
+_TAG_MEMORY_SECONDS = 3600
+
+
+@dataclass
+class Traffic:
+    """What the stream has shown that concerns every run."""
+
+    # By table, the last commit without a tag whose changes to it no scope has looked at.
+    dropped: dict[str, int] = field(default_factory=dict)
+    # By workflow, when a commit last had the tag of one of its runs.
+    tagged_at: dict[str, float] = field(default_factory=dict)
+
 
 class Watch:
-    def __init__(self, live: LiveRun, dropped: Mapping[str, int], *, tags_suffice: bool) -> None:
-        """`dropped` has by table the last commit without a tag that nobody took a look at."""
+    def __init__(self, live: LiveRun, traffic: Traffic, *, tags_suffice: bool) -> None:
         self.live = live
         # The commits from the first position up to the second may be the run's.
         self.opened: int = 0
         self.closed: float = math.inf
         self.publication: str | None = None  # its version when the run opened
-        self.saw_tag = False
+        self._saw_tag = False
         self.passed_over: set[str] = set()  # tables with changes that its scope did not pick
-        self._dropped, self._tags_suffice = dropped, tags_suffice
+        self.followed: set[Hashable] = set()  # records that an `expect` has picked
+        self._traffic, self._tags_suffice = traffic, tags_suffice
         self._scope: RunScope | None = None
         self._scope_is_for: object = None
         # Selectors that came after a change which they might have picked had been let go, by
         # signature. Each with the number of calls that the run had made by then.
         self._late: dict[Hashable, int] = {}
+
+    @property
+    def is_tagged(self) -> bool:
+        """Whether its writes can be expected to bear its tag, so that without one it made none."""
+        latest = self._traffic.tagged_at.get(self.live.run.workflow, -math.inf)
+        is_usual = time.monotonic() - latest < _TAG_MEMORY_SECONDS
+        return self._saw_tag or self._tags_suffice or is_usual
+
+    def note_tag(self) -> None:
+        self._saw_tag = True
+        self._traffic.tagged_at[self.live.run.workflow] = time.monotonic()
 
     def covers(self, position: int) -> bool:
         return self.opened <= position < self.closed
@@ -41,11 +65,12 @@ class Watch:
 
     def scope(self, catalog: Catalog) -> RunScope:
         """As the run's params and intents now have it."""
-        live, run = self.live, self.live.run
-        state = (live.policies, sum(value is not None for value in run.params.values()), catalog)
+        live, is_tagged = self.live, self.is_tagged
+        params = sum(value is not None for value in live.run.params.values())
+        state = (live.policies, params, catalog, is_tagged)
         if self._scope is None or state != self._scope_is_for:
             earlier = self._scope
-            self._scope = live.judge.scope(by_expect=not self._tags_suffice)
+            self._scope = live.judge.scope(by_expect=not self._tags_suffice, is_tagged=is_tagged)
             self._scope_is_for = state
             self.note_applied(earlier)
         return self._scope
@@ -73,7 +98,7 @@ class Watch:
             missed = self._missed(one.tables)
             if one in timely or not missed:
                 continue
-            if one.rule.section == "scope" or not (self.saw_tag or missed <= declared):
+            if one.rule.section == "scope" or not (self.is_tagged or missed <= declared):
                 judgement.errors.append(_too_late(one, missed))
             elif _is_missing(judgement, one.rule) and await scope.may_be_met(one, reader):
                 _doubt_missing(judgement, one.rule, _too_late(one, missed))
@@ -84,7 +109,7 @@ class Watch:
             return  # what follows could only add to them
         if unseen := sorted(_closed_to(bindings, catalog, unpublished)):
             judgement.errors.append(_unpublished(unseen))
-        if not (timely or self.saw_tag or self._tags_suffice):
+        if not (timely or self.is_tagged):
             missed = self._missed(catalog.tables)
             if unseen := sorted(
                 _named(bindings, catalog, missed) | _closed_to(bindings, catalog, missed)
@@ -95,7 +120,7 @@ class Watch:
         return {
             name
             for name in tables
-            if name in self.passed_over or self._dropped.get(name, -1) >= self.opened
+            if name in self.passed_over or self._traffic.dropped.get(name, -1) >= self.opened
         }
 
     def _is_timely(self, one: ScopeSelector) -> bool:
@@ -147,6 +172,8 @@ def _of_scope(rule: Rule, problem: str) -> Unjudged:
 
 def _too_late(one: ScopeSelector, tables: Iterable[str]) -> Unjudged:
     lack = "came too late" if one.is_usable else "lacks a param, or needs more than the change"
+    if not one.is_usable and picks_everybodys(one.rule):
+        lack = "has no key and no param, so it needs a `scope` or a tag"
     return Unjudged(
         f"changes to {listed(sorted(tables))} were let go that may have been its own: the "
         f"selector of {one.rule.policy.name}/{one.rule.name} {lack}"

@@ -35,6 +35,13 @@ workflows: [customer]
 params: {customer: int}
 scope: [{table: orders, where: new.customer_id = :customer}]
 """
+CANCELLING = """
+name: cancelling
+workflows: [cancelling]
+params: {order: int}
+expect: [{table: orders, op: update, where: new.id = :order and new.status = 'cancelled'}]
+"""
+ERRANDS = "{name: errands, workflows: [browse, refund]}"
 RULES = """
 name: rules
 workflows: [support]
@@ -59,7 +66,7 @@ def app(make_module_app):
 
 @pytest.fixture(scope="module")
 def sidecar(app, serve_module):
-    return serve_module(app, CANCEL, CUSTOMER, RULES)
+    return serve_module(app, CANCEL, CUSTOMER, CANCELLING, ERRANDS, RULES)
 
 
 def call(sidecar, run, tool, work=lambda: None):
@@ -168,11 +175,82 @@ def test_a_tag_outside_its_transaction_is_an_error(app, sidecar):
     assert "outside its transaction" in errors(sidecar.finish(run))
 
 
-def test_a_run_that_could_see_nothing_passes_only_if_nothing_happened(app, sidecar):
-    blind, unconcerned = sidecar.open(expect=[]), sidecar.open()
+def test_a_run_that_could_see_nothing_passes_only_if_its_workflow_is_known_to_tag(app, sidecar):
+    blind, unconcerned = sidecar.open("browse", expect=[]), sidecar.open("browse")
     write(app, "insert into visits values ('/')")
     assert "no scope and no transaction had its tag" in errors(sidecar.finish(blind))
     assert sidecar.finish(unconcerned)["verdict"] == "pass"
+    idle, writing = sidecar.open("browse", expect=[]), sidecar.open("browse")
+    write(app, "insert into visits values ('/')")
+    write(app, "insert into visits values ('/')", writing)
+    assert [sidecar.finish(run)["verdict"] for run in (writing, idle)] == ["pass", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("order", "its_own", "a_persons", "expected"),
+    [
+        (200, "({0}, {0}, 5)", "(1{0}, 999, 7)", ("pass", [])),
+        (201, None, "(1{0}, 999, 7)", ("fail", ["missing"])),
+        (202, None, "({0}, {0}, 5)", ("error", [])),  # perhaps a job of its own, without the tag
+    ],
+)
+def test_beside_tags_an_expect_without_a_key_takes_nobodys_change(
+    app, sidecar, order, its_own, a_persons, expected
+):
+    earlier = sidecar.open("refund")
+    write(app, "insert into visits values ('/')", earlier)
+    sidecar.finish(earlier)
+    wanted = {"table": "refunds", "op": "insert", "values": {"order_id": order, "amount": 5}}
+    run = sidecar.open("refund", expect=[wanted])
+    write(app, f"insert into refunds values {a_persons.format(order)}")
+    if its_own:
+        write(app, f"insert into refunds values {its_own.format(order)}", run)
+    ended = sidecar.finish(run)
+    assert (kinds(ended), len(ended["changes"])) == (expected, bool(its_own))
+
+
+@pytest.mark.parametrize(
+    ("customer", "done", "expected"), [(21, 210, ("pass", [])), (22, 0, ("fail", ["missing"]))]
+)
+def test_an_expect_without_a_key_keeps_to_the_scope(app, sidecar, customer, done, expected):
+    wanted = {"table": "orders", "op": "update", "values": {"status": "cancelled"}}
+    run = sidecar.open("customer", params={"customer": customer}, expect=[wanted])
+    write(app, f"{cancel(done)}; {cancel(900 + customer)}")
+    assert kinds(sidecar.finish(run)) == expected
+
+
+@pytest.mark.parametrize(
+    ("order", "steps", "verdict"),
+    [
+        (230, ["update {} status = 'cancelled'", "delete from orders"], "fail"),
+        (231, ["update {} status = 'cancelled'", "update {} status = 'open'"], "fail"),
+        (232, ["update {} status = 'cancelled'", "update {} id = 2320"], "fail"),
+        (233, ["update {} status = 'cancelled'"], "pass"),
+    ],
+)
+def test_work_that_an_expect_picked_is_not_undone_unseen(app, sidecar, order, steps, verdict):
+    run = sidecar.open("cancelling", params={"order": order})
+    for step in steps:
+        write(app, f"{step.format('orders set')} where id = {order}")
+        write(app, f"update orders set note = '{len(step)}' where id = 998")
+    assert sidecar.finish(run)["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("refund", "first", "then", "verdict"), [(240, 0, 5, "pass"), (241, 5, 500, "fail")]
+)
+def test_an_inserted_record_is_judged_as_it_ends_up(app, sidecar, refund, first, then, verdict):
+    wanted = {"table": "refunds", "op": "insert", "key": {"id": refund}, "values": {"amount": 5}}
+    run = sidecar.open("refund", expect=[wanted])
+    write(app, f"insert into refunds (id, amount) values ({refund}, {first})")
+    write(app, f"update refunds set amount = {then} where id = {refund}")
+    assert sidecar.finish(run)["verdict"] == verdict
+
+
+def test_a_record_that_leaves_the_scope_is_seen_to_go(app, sidecar):
+    run = sidecar.open("cancel", params={"customer": 25, "order": 250})
+    write(app, f"{cancel(250)}; update orders set customer_id = 777 where id = 251")
+    assert kinds(sidecar.finish(run)) == ("fail", ["extra"])
 
 
 @pytest.mark.long
@@ -190,7 +268,7 @@ def test_a_backend_that_is_known_to_tag_has_nothing_inferred_from_expect(app, se
 @pytest.mark.long
 def test_policies_can_be_checked_as_the_role_that_only_reads(app, sidecar):
     done = statewatch("policy", "check", sidecar.policy_folder, "--database", app.watcher_url)
-    assert done.stdout.startswith("3 policies ok"), done.stdout + done.stderr
+    assert done.stdout.startswith("5 policies ok"), done.stdout + done.stderr
 
 
 def test_an_intent_that_comes_after_its_change_is_neither_a_pass_nor_missing(app, sidecar):

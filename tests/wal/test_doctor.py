@@ -61,15 +61,17 @@ def test_each_kind_of_drift_is_named_with_a_fix_that_works(make_app):
 
 
 @pytest.mark.long
-def test_what_may_be_meant_is_a_warning(make_app):
+def test_what_may_be_meant_is_a_warning(make_app, tmp_path):
     schema = f"""{TICKETS}
         alter table tickets enable row level security;
         create table log (day int) partition by list (day)
     """
     app = make_app(schema, kept_identities=["tickets"])
     app.sql(f"grant insert on tickets to {app.role}")
-    problems, warnings = doctor(app)
+    (tmp_path / "wide.yaml").write_text("{name: wide, expect: [{table: tickets, op: insert}]}")
+    problems, warnings = doctor(app, "--policies", tmp_path)
     assert not problems
+    assert "anybody's change can meet or break it" in warnings
     for words in ("BYPASSRLS", "can write to", "earlier values", "new partition of public.log"):
         assert words in warnings
 
@@ -82,6 +84,17 @@ def test_a_missing_ledger_and_a_policy_that_needs_the_gate(make_app, tmp_path):
     (tmp_path / "held.yaml").write_text("{name: held, mode: enforce, commit: per_run}")
     problems, _ = doctor(app, "--policies", tmp_path)
     assert "init --ledger-only" in problems and "per_run" in problems
+
+
+@pytest.mark.long
+def test_a_ledger_that_lacks_a_migration(make_app):
+    app = make_app(TICKETS)
+    app.ledger_database.sql("delete from statewatch.migrations where name like 'ledger/046%'")
+    assert "An older statewatch set up the ledger" in doctor(app)[0]
+    urls = ("--database", app.watcher_url, "--ledger", app.ledger_url)
+    ports = ("--http-listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
+    done = statewatch("serve", "--capture", "wal", *urls, *ports, timeout=60)
+    assert (done.returncode, "init --ledger-only" in done.stderr) == (2, True)
 
 
 @pytest.mark.long

@@ -206,8 +206,10 @@ def test_it_is_never_taken_for_a_synchronous_standby(app, tmp_path):
         try:
             run_sql(strict.superuser_url, "alter system set synchronous_standby_names = '*'")
             run_sql(strict.superuser_url, "select pg_reload_conf()")
-            eventually(lambda: "Name the standbys" in sidecar.log() and not strict.slots())
+            eventually(lambda: "name the standbys" in sidecar.log() and not strict.slots())
         finally:
             sidecar.stop()
         done = statewatch("serve", "--config", sidecar.config_file, timeout=60)
         assert (done.returncode, "synchronous_standby_names" in done.stderr) == (2, True)
+        done = statewatch("doctor", "--config", sidecar.config_file, timeout=60)
+        assert (done.returncode, "synchronous_standby_names" in done.stdout) == (1, True)
