@@ -1,5 +1,6 @@
 """`statewatch runs undo`"""
 
+import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,15 +15,11 @@ if TYPE_CHECKING:
     from statewatch.repair.undoing import UndoReport
 
 _HEADLINES = {
-    "ready": "can be undone. Nothing was changed; --apply --reason TEXT does it.",
-    "applied": "is undone.",
+    "ready": "can be undone{}. Nothing was changed; --apply --reason TEXT does it.",
+    "applied": "is undone{}.",
     "conflict": "was not undone, because of conflicts. Nothing was changed.",
     "nothing": "has nothing that can be put back. Nothing was changed.",
 }
-_WAY_FORWARD = (
-    "--ignore TABLE.COLUMN or --ignore TABLE leaves that as others and the triggers make it, and "
-    "undoes the rest. --no-triggers keeps the application's triggers from firing."
-)
 
 
 def undo(
@@ -48,7 +45,7 @@ def undo(
 ) -> None:
     """Put back what a run changed. The default is a preview. Exits 1 on a conflict."""
     from statewatch.ledger import reading
-    from statewatch.repair import undoing
+    from statewatch.repair import advice, undoing
 
     if sql and apply:
         raise BadInput("Give either --sql or --apply.")
@@ -62,17 +59,21 @@ def undo(
             report = undoer.printed(options.person(by), reason or "a script of `runs undo --sql`")
         else:
             report = undoer.preview()
+    steps = list(advice.next_steps(report.plan, report.conflicts))
+    if report.state == "applied" and undoer.awaits_resolution:
+        resolve = f"statewatch runs resolve {shlex.quote(run_id)} --as fixed --reason TEXT"
+        steps.append(f"The run's findings stay open. To close them: {resolve}")
     if as_json:
-        print_json(_document(run_id, report))
+        print_json(_document(run_id, report, steps))
     elif report.script:
         typer.echo(report.script.encode(), nl=False)  # UTF-8, whatever the locale
     else:
-        typer.echo("\n".join(_lines(run_id, report, full)), err=sql)
+        typer.echo("\n".join(_lines(run_id, report, steps, full)), err=sql)
     all_stays = apply and report.state == "nothing" and report.plan.is_partial
     raise typer.Exit(1 if report.conflicts or all_stays else 0)
 
 
-def _document(run_id: str, report: "UndoReport") -> dict[str, Any]:
+def _document(run_id: str, report: "UndoReport", steps: list[str]) -> dict[str, Any]:
     from statewatch.core.documents import change_document
     from statewatch.core.redaction import Redaction
 
@@ -83,22 +84,22 @@ def _document(run_id: str, report: "UndoReport") -> dict[str, Any]:
         "changes": [change_document(change, Redaction()) for change in plan.changes()],
         "conflicts": [conflict._asdict() for conflict in report.conflicts],
         "not_undone": [leftover._asdict() for leftover in plan.leftovers],
+        "next_steps": steps,
         "inferred": plan.inferred,
         "sql": report.script,
     }
 
 
-def _lines(run_id: str, report: "UndoReport", full: bool) -> Iterator[str]:
+def _lines(run_id: str, report: "UndoReport", steps: list[str], full: bool) -> Iterator[str]:
     from statewatch.cli._terminal import diff_lines, plain, section
 
     plan = report.plan
-    yield f"Run {plain(run_id)} {_HEADLINES[report.state]}"
+    yield f"Run {plain(run_id)} {_HEADLINES[report.state].format(' in part' * plan.is_partial)}"
     yield from filter(None, [plan.inference])
     yield from section("Conflicts", (plain(_conflict(each)) for each in report.conflicts))
     if any(conflict.kind == "undone" for conflict in report.conflicts):
         return
-    if report.conflicts:
-        yield from ("", _WAY_FORWARD)
+    yield from section("What you can do", map(plain, steps))
     title = "Put back" if report.state == "applied" else "Would be put back"
     yield from section(title, diff_lines(plan.changes(), full))
     yield from section("Cannot be undone", (plain(each.message) for each in plan.leftovers))
@@ -107,9 +108,8 @@ def _lines(run_id: str, report: "UndoReport", full: bool) -> Iterator[str]:
 def _conflict(conflict: "UndoConflict") -> str:
     from statewatch.core import jsontext
 
-    place = ".".join(filter(None, (conflict.table, conflict.column)))
     key = (
         f"{name}={jsontext.dumps(value).decode()}" for name, value in (conflict.key or {}).items()
     )
-    where = f"{place} {', '.join(key)}".strip()
+    where = f"{conflict.place} {', '.join(key)}".strip()
     return f"{where}: {conflict.message}" if where else conflict.message

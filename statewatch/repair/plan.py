@@ -19,6 +19,10 @@ class UndoConflict(NamedTuple):
     key: Mapping[str, Any] | None = None
     column: str | None = None
 
+    @property
+    def place(self) -> str:
+        return ".".join(filter(None, (self.table, self.column)))
+
 
 class Leftover(NamedTuple):
     """Something that the undo does not put back."""

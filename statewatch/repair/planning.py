@@ -21,6 +21,7 @@ from statewatch.repair.plan import (
 from statewatch.repair.tables import Ignored, LiveTable
 
 _UNCHECKED = "is not in the ledger, so a row is deleted without a check for changes to it"
+_DELETED_ANYWAY = "is ignored, so a row is deleted with whatever others wrote there"
 _STAYS_DELETED = (
     "is redacted or was not recorded, so a deleted row stays deleted. With --ignore for that "
     "column, it comes back with the default"
@@ -182,6 +183,7 @@ class _TablePlanner:
         if left is not None:
             unknown = self._table.columns.keys() - left.keys() - added.keys()
             self._leave_columns("unseen", (hidden | unknown) - self._unchecked, _UNCHECKED)
+            self._leave_columns("unseen", self._ignored, _DELETED_ANYWAY)
             return Reversal(without(added | left, hidden | dropped | self._unchecked), None)
         if needed := hidden - dropped - self._ignored:
             self._leave_columns("hidden", needed, _STAYS_DELETED)

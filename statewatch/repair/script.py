@@ -54,19 +54,28 @@ if exists (select from pg_temp.undo_conflicts) then
     raise sqlstate '{CONFLICTS}' using message = 'statewatch: conflicts; nothing was changed',
         detail = (select string_agg(conflict::text, chr(10)) from pg_temp.undo_conflicts);
 end if;"""
+_ROOT = "coalesce(pg_partition_root(c.oid), c.oid::regclass)"
+# As `--ignore` takes it, whatever the search path.
+_NAME = """(select concat(nullif(nspname, 'public') || '.', relname) from pg_catalog.pg_class named
+    join pg_catalog.pg_namespace on pg_namespace.oid = relnamespace where named.oid = {})"""
 # How many rows this session has written to each table.
-_COUNTERS = """\
-(select coalesce(pg_partition_root(c.oid), c.oid::regclass) as root, sum(
+_COUNTERS = f"""\
+(select {_ROOT} as root, sum(
         pg_stat_get_xact_tuples_inserted(c.oid) + pg_stat_get_xact_tuples_updated(c.oid)
         + pg_stat_get_xact_tuples_deleted(c.oid)) as written
     from pg_catalog.pg_class c where c.relkind = 'r' and c.relpersistence <> 't'
         and (c.oid >= 16384 or c.oid = 'pg_catalog.pg_largeobject'::regclass)
     group by 1)"""
+# TRUNCATE and DROP count no rows, but a table loses its file. The snapshot shows no one else's.
+_FILES = f"""\
+(select c.oid, c.relfilenode, {_NAME.format(_ROOT)} as name
+    from pg_catalog.pg_class c where c.relkind = 'r' and c.relpersistence <> 't')"""
 _OTHER_ROWS = literal("A trigger or a cascade would change rows here that the run did not.")
+_EMPTIED = literal("A trigger would truncate, rewrite or drop this table.")
 
 
 class ScriptOptions(NamedTuple):
-    ignored_tables: Sequence[str] = ()  # as SQL spells them
+    ignored_tables: Sequence[str] = ()  # their names
     triggers: bool = True  # whether the application's triggers fire
     held_sequences: Sequence[LiveSequence] = ()  # a rollback takes back what was drawn from these
     first: Sequence[str] = ()  # statements to begin with
@@ -88,12 +97,12 @@ class UndoScript:
         self._keyed = [table for table in self._tables if isinstance(table, KeyedTable)]
 
     def count_copies(self) -> str:
-        """After the block: how many copies it found of the keyless rows that it inserts.
+        """After the block: the copies found of keyless rows that it inserts, less those it deletes.
 
-        Nothing else tells a second undo that those are back already.
+        Each undo raises this. Nothing else tells a second one that the work is done.
         """
         sums = [
-            f"(select coalesce(sum(c.present), 0) from {table.copies} c where c.given > 0)"
+            f"(select coalesce(sum(c.present * (c.given - c.taken)), 0) from {table.copies} c)"
             for table in self._tables
             if isinstance(table, KeylessTable)
         ]
@@ -114,6 +123,7 @@ class UndoScript:
         yield from self._checks(options)
         yield from map(_holding, options.held_sequences)
         yield from (f"open undo_rest_{number};" for number in range(len(self._tables)))
+        yield f"create temp table pg_temp.undo_files on commit drop as {_FILES};"
         yield "\n-- Put the rows back."
         yield from self._attempts()
         yield "\n-- Nothing else may have changed."
@@ -133,7 +143,7 @@ class UndoScript:
         for table in self._keyed:
             yield from table.dependents(self._tables)
         if options.copies is not None:
-            message = literal("Rows like the deleted ones came or went since this was printed.")
+            message = literal("Rows like the run's came or went since this was printed.")
             where = f"where {self.count_copies()} <> {options.copies}"
             yield report("changed", message, "null", where)
         yield _STOP_AT_CONFLICTS
@@ -178,19 +188,23 @@ class UndoScript:
     def _other_rows(self, ignored: Sequence[str]) -> Iterator[str]:
         yield (
             f"create temp table pg_temp.undo_unexplained on commit drop as\n"
-            f"select s.root from {_COUNTERS} s left join (\n"
+            f"select {_NAME.format('s.root')} as name from {_COUNTERS} s left join (\n"
             "    select e.root, sum(e.written) as written\n"
             "    from pg_temp.undo_explained e group by 1\n"
             ") e on e.root = s.root where s.written <> coalesce(e.written, 0);"
         )
-        planned = [table.table.qualified for table in self._tables]
-        excused = ", ".join(f"to_regclass({literal(name)})" for name in [*planned, *ignored])
-        source = f"from pg_temp.undo_unexplained u where (u.root in ({excused})) is not true"
-        yield report("trigger", _OTHER_ROWS, "u.root::text", source)
+        planned = [table.table.name for table in self._tables]
+        source = f"from pg_temp.undo_unexplained u where {_is_none_of([*planned, *ignored])}"
+        yield report("trigger", _OTHER_ROWS, "u.name", source)
+        source = (
+            f"from pg_temp.undo_files u where {_is_none_of(ignored)} and (u.oid, u.relfilenode)\n"
+            "    not in (select c.oid, c.relfilenode from pg_catalog.pg_class c) group by u.name"
+        )
+        yield report("trigger", _EMPTIED, "u.name", source)
         for number, table in enumerate(self._tables):
             source = f"where undo_digest <> ({table.digest_of_the_rest()})"
             yield (
-                f"if {_regclass(table.table.qualified)} in (table pg_temp.undo_unexplained) then\n"
+                f"if {table.name} in (select name from pg_temp.undo_unexplained) then\n"
                 f"fetch undo_rest_{number} into undo_digest;\n"
                 f"{report('trigger', _OTHER_ROWS, table.name, source)}\n"
                 f"end if;\nclose undo_rest_{number};"
@@ -205,6 +219,12 @@ class UndoScript:
 
 def _regclass(name: str) -> str:
     return f"{literal(name)}::regclass"
+
+
+def _is_none_of(tables: Sequence[str]) -> str:
+    """By name, since a cast would need the right to use each one's schema."""
+    names = ", ".join(map(literal, tables))
+    return f"u.name <> all (array[{names}]::text[])"
 
 
 def _holding(sequence: LiveSequence) -> str:

@@ -1,11 +1,14 @@
 """The application's tables as they are now. All SQL is spelt from these, never from the ledger."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from statewatch.core.errors import BadInput
+from statewatch.core.records import Table
+from statewatch.core.yamlfile import suggestion
 from statewatch.database.connections import SyncConnection
 from statewatch.database.stages import reading
 
@@ -76,6 +79,10 @@ from pg_sequence, lateral (
     where (refclassid, refobjid) = ('pg_class'::regclass, seqrelid)
 ) as users (used_by)
 order by 2
+"""
+_ALL_COLUMNS = """
+select attrelid::bigint, attname from pg_attribute
+where attrelid >= 16384 and attnum > 0 and not attisdropped
 """
 _BYTES = f"""
 select coalesce(sum(pg_relation_size(oid)), 0) from pg_class
@@ -186,6 +193,33 @@ def read_tables(
             if oid in by_oid:
                 by_oid[oid].sequences.append(LiveSequence(*sequence))
     return tables
+
+
+def check_names(
+    connection: SyncConnection,
+    ignored: Ignored,
+    tables: Mapping[tuple[str, str], LiveTable],
+    recorded: Iterable[Table],
+) -> None:
+    """Raises BadInput: with a misspelt name, the undo would write what it was told to leave."""
+    exact = [glob for glob in ignored.globs if set(glob).isdisjoint("*?[")]
+    if not exact:
+        return
+    by_oid = {table.oid: table for table in tables.values()}
+    columns = [(by_oid[oid], n) for oid, n in connection.execute(_ALL_COLUMNS) if oid in by_oid]
+    places = [(table.schema, table.relation, name) for table, name in columns]
+    places += [(each.schema, each.relation, name) for each in recorded for name in each.positions]
+    known = {
+        f"{prefix}{relation}{rest}"
+        for schema, relation, column in places
+        for prefix in ("", f"{schema}.")
+        for rest in ("", f".{column}")
+    }
+    for name in exact:
+        if name not in known:
+            raise BadInput(
+                f"--ignore: there is no table or column `{name}`{suggestion(name, known)}"
+            )
 
 
 def stored_bytes(connection: SyncConnection, tables: Iterable[LiveTable]) -> int:

@@ -8,12 +8,12 @@ settled. If the process dies in between, the next one asks PostgreSQL what becam
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import psycopg
 from psycopg import errors
 
-from statewatch.core import jsontext, sqlstates
 from statewatch.core.errors import BadInput, Conflict, NotFound, Unavailable
 from statewatch.core.model import RunUndo
 from statewatch.database import connections
@@ -22,11 +22,18 @@ from statewatch.ledger import damage, decoding, reading, undos
 from statewatch.ledger.resolutions import LONGEST_REASON
 from statewatch.ledger.undos import UndoClaim
 from statewatch.repair import script
+from statewatch.repair.failures import UndoStopped, cause_of, explained
 from statewatch.repair.plan import UndoConflict, UndoPlan
 from statewatch.repair.planning import committed_changes, make_plan
 from statewatch.repair.script import ScriptOptions, UndoScript
 from statewatch.repair.staging import literal
-from statewatch.repair.tables import Ignored, read_tables, sequences_of_triggers, stored_bytes
+from statewatch.repair.tables import (
+    Ignored,
+    check_names,
+    read_tables,
+    sequences_of_triggers,
+    stored_bytes,
+)
 
 _TRIES = 3
 # The application cannot draw from a sequence that a preview holds, so only a quick one does.
@@ -48,18 +55,11 @@ class UndoReport(NamedTuple):
     script: str | None = None
 
 
-class _Stopped(Exception):
-    """The transaction met conflicts, and was rolled back."""
-
-    def __init__(self, *conflicts: UndoConflict) -> None:
-        self.conflicts = conflicts
-
-
 @contextmanager
 def connect(url: str) -> Iterator[SyncConnection]:
     """To the application's database, with a login that no sidecar holds."""
     with connections.connect(url) as connection:
-        with _explained():
+        with explained():
             connection.execute(script.do_block(["begin", script.GUARD, "end"]))
         yield connection
 
@@ -79,13 +79,31 @@ class Undoer:
         self._ledger, self._database = ledger, database
         found, self._ending = _undoable(ledger, run_id)
         self._run, self._ignored = found.run, Ignored(ignore)
-        with _explained():
+        changes = [
+            change
+            for commits in committed_changes(found.run).values()
+            for change in chain(*commits)
+        ]
+        with explained():
             self._tables = read_tables(database, committed_changes(found.run))
             [(self._login, self._database_name, self._cluster)] = database.execute(_IDENTITY)
+            check_names(database, self._ignored, self._tables, {each.table for each in changes})
+        [(_, *place)] = ledger.execute(_IDENTITY)
+        self._has_the_ledger = place == [self._database_name, self._cluster]
+        # A copy has the same rows, so nothing else would tell that the run stays as it is.
+        if not self._has_the_ledger and any(each.attributed is None for each in changes):
+            raise BadInput(
+                f"The run wrote to the database that has its ledger, {place[0]!r}. --database is "
+                "another one, or on another server."
+            )
         self._plan = make_plan(found.run, found.doubts, self._tables, self._ignored)
         self._script = UndoScript(self._plan)
-        ignored = [t.qualified for name, t in self._tables.items() if self._ignored.table(*name)]
+        ignored = [t.name for name, t in self._tables.items() if self._ignored.table(*name)]
         self._options = ScriptOptions(ignored, triggers)
+
+    @property
+    def awaits_resolution(self) -> bool:
+        return self._run.is_resolvable and not self._run.resolved_as
 
     def preview(self) -> UndoReport:
         return self._reported(self._rehearse, "ready")
@@ -109,7 +127,7 @@ class Undoer:
             return UndoReport("nothing", plan)
         try:
             text = work()
-        except _Stopped as stopped:
+        except UndoStopped as stopped:
             return UndoReport("conflict", plan, stopped.conflicts)
         return UndoReport(success, plan, script=text if isinstance(text, str) else None)
 
@@ -150,7 +168,7 @@ class Undoer:
     def _fate(self, claim: UndoClaim) -> str | None:
         if claim.cluster != self._cluster:
             return None
-        with _explained():
+        with explained():
             try:
                 [(fate,)] = self._database.execute("select pg_xact_status(%s::xid8)", [claim.xid])
             except errors.InvalidParameterValue:  # "in the future": a crash took all trace of it
@@ -162,7 +180,7 @@ class Undoer:
         sequences = sequences_of_triggers(written, self._tables.values())
         if not (sequences and self._options.triggers) or self._plan.records > _QUICK_RECORDS:
             return self._options
-        with _explained():
+        with explained():
             is_quick = stored_bytes(self._database, written) <= _QUICK_BYTES
         return self._options._replace(held_sequences=sequences if is_quick else ())
 
@@ -177,7 +195,7 @@ class Undoer:
         """Runs the script, leaves its transaction open, and gives the value of some SQL in it."""
         block = self._script.block(options).encode()
         for _ in range(_TRIES):
-            with _explained(stops=True):
+            with explained(stops=True):
                 try:
                     self._database.execute(script.BEGIN)
                     self._database.execute(block)
@@ -198,13 +216,13 @@ class Undoer:
             claim = UndoClaim(self._cluster, self._begin(self._options, "pg_current_xact_id()"))
             self._make_id_durable()
             if not undos.begin(self._ledger, self._ending, claim, undo):
-                raise _Stopped(_AT_IT)
+                raise UndoStopped(_AT_IT)
             try:
                 self._database.execute("set local synchronous_commit = on; commit")
                 undos.settle(self._ledger, self._ending, claim, undo, committed=True)
             except psycopg.Error as error:
                 raise Unavailable(
-                    f"The undo may have committed ({_cause(error)}). Run the same command again: "
+                    f"The undo may have committed ({cause_of(error)}). Run the same command again: "
                     "it finds out, and records the outcome."
                 ) from None
         finally:
@@ -216,16 +234,15 @@ class Undoer:
         A later transaction's commit takes it there, so the claim can never name a stranger's.
         """
         info = self._database.info
-        with _explained(), psycopg.connect(info.dsn, password=info.password or None) as other:
+        with explained(), psycopg.connect(info.dsn, password=info.password or None) as other:
             other.execute("set synchronous_commit = on; create temp table flush () on commit drop")
 
     def _printable(self, undo: RunUndo) -> str:
         options = self._options._replace(copies=self._rehearse())
-        [(_, *ledger)] = self._ledger.execute(_IDENTITY)
-        with _explained():
+        with explained():
             may_record = self._database.execute(_MAY_RECORD).rowcount
         note = "It cannot reach the ledger, so it is NOT RECORDED. --apply would record it."
-        if may_record and ledger == [self._database_name, self._cluster]:
+        if may_record and self._has_the_ledger:
             note = "It records the undo in the ledger."
             options = options._replace(first=[self._recording(undo)])
         notes = [f"Undoes the run {self._run.id}, or changes nothing.", note]
@@ -265,35 +282,3 @@ def _undoable(ledger: SyncConnection, run_id: str) -> tuple[damage.SalvagedRun, 
         if lack in found.run.errors:
             raise Conflict(f"Run {run_id!r} cannot be undone. {lack.message}")
     return found, ending
-
-
-@contextmanager
-def _explained(*, stops: bool = False) -> Iterator[None]:
-    """With `stops`, what the application's constraints and triggers object is a conflict."""
-    try:
-        yield
-    except psycopg.Error as error:
-        code, cause = error.sqlstate or sqlstates.CONNECTION_FAILURE, _cause(error)
-        if code == script.CONFLICTS:
-            lines = (error.diag.message_detail or "").split("\n")
-            raise _Stopped(*(UndoConflict(**jsontext.loads(line)) for line in lines)) from None
-        if code == script.UNFIT:
-            raise BadInput(cause) from None
-        if code in (sqlstates.INSUFFICIENT_PRIVILEGE, sqlstates.READ_ONLY_TRANSACTION):
-            raise BadInput(
-                f"Nothing was changed: {cause}. Give --database the primary, and a role that may "
-                "write these tables and that row security does not bind."
-            ) from None
-        if stops and not isinstance(error, psycopg.OperationalError):
-            # PostgreSQL's detail is left out: it may quote a redacted value.
-            is_needed = isinstance(error, errors.ForeignKeyViolation) and "update or del" in cause
-            message = (
-                f"{'A row depends on it now' if is_needed else 'PostgreSQL refuses'}: {cause}."
-            )
-            kind: Literal["dependent", "refused"] = "dependent" if is_needed else "refused"
-            raise _Stopped(UndoConflict(kind, message, error.diag.table_name)) from None
-        raise Unavailable(f"Nothing was changed: {cause}. Try again.") from None
-
-
-def _cause(error: psycopg.Error) -> str:
-    return error.diag.message_primary or "the connection was lost"

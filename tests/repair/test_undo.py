@@ -1,6 +1,7 @@
 """Runs through a real sidecar, undone. The tests share one database."""
 
 import json
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from statewatch.core.errors import BadInput, Conflict, Unavailable
 from statewatch.ledger import undos
+from statewatch.repair import undoing
 from tests.released.shop import ask_ledger, console, output
 from tests.repair.support import psql
 from tests.support.sidecar import statewatch
@@ -225,6 +227,84 @@ def test_triggers_are_conflicts_with_two_ways_forward(scene):
     report = scene.undo(scene.run("update notes set body = 'c'"), "*.updated_at", "audit_log")
     assert report.plan.is_partial
     assert scene.sql("select what from audit_log order by id") == [("c",), ("a",)]
+
+
+@pytest.mark.parametrize("wipe", ["truncate spare", "truncate spare_a", "drop table spare_a"])
+@pytest.mark.by_version
+def test_a_trigger_that_empties_a_table_is_found(scene, wipe):
+    run = scene.run("insert into bulk values (-5)")
+    scene.sql(f"""
+        create table spare (n int) partition by list (n);
+        create table spare_a partition of spare default;
+        insert into spare values (1);
+        create function wipe() returns trigger language plpgsql
+            as $$ begin {wipe}; return null; end $$;
+        create trigger wipe after delete on bulk execute function wipe()
+    """)
+    assert {(each.kind, each.table) for each in scene.undo(run).conflicts} == {("trigger", "spare")}
+    assert scene.undo(run, "spare").state == "applied"
+    scene.sql("drop table spare; drop function wipe cascade")
+
+
+def test_the_advice_at_conflicts_leads_a_plain_role_to_the_end(scene):
+    scene.sql("""
+        create role mender login password 'm';
+        grant select, insert, update, delete on notes, customers, audit_log to mender;
+        grant usage on audit_log_id_seq to mender
+    """)
+    mender = scene.app.cluster.url(scene.app.name, "mender", "m")
+    run = scene.run("update notes set body = 'run'; insert into customers values (77)")
+    scene.sql("update notes set id = id; update customers set note = 'theirs' where id = 77")
+    refused = scene.command(run, "--no-triggers", database=mender)
+    assert "--no-triggers needs their owner" in refused.stderr
+    scene.sql("grant select on orders to mender")
+    flags, said = ["--apply", "--reason", "x", "--json", "--ignore", "Odd $undo$.*"], []
+    for state in ("conflict", "conflict", "applied"):
+        report = json.loads(scene.command(run, *flags, database=mender).stdout)
+        assert report["state"] == state
+        said += report["next_steps"]
+        flags += [
+            w for step in report["next_steps"] for w in shlex.split(step.partition("add:")[2])
+        ]
+    assert any("statewatch history" in step for step in said)
+    assert any("inserted in customers are then deleted" in step for step in said)
+    assert any(
+        "customers.note is ignored, so a row is del" in n["message"] for n in report["not_undone"]
+    )
+    assert scene.sql("select from notes where body = 'run'") == []
+
+
+def test_a_misspelt_name_or_a_copy_of_the_database_is_refused(scene, make_app):
+    run = scene.run("update customers set note = 'run' where id = 2")
+    for name in ("customers.nte", "customer", "events_eu"):
+        with pytest.raises(BadInput, match=f"no table or column `{name}`"):
+            scene.undo(run, name)
+    copy = make_app(
+        "create table customers (id int primary key, note text);"
+        "insert into customers values (2, 'run')"
+    )
+    done = scene.command(run, "--apply", "--reason", "x", database=copy.owner_url)
+    assert (done.returncode, "--database is another one" in done.stderr) == (2, True)
+    assert scene.undo(run, "public.customers.name", "public.events").state == "applied"
+
+
+@pytest.mark.parametrize(
+    "commit",
+    [
+        "insert into marks values ('a', '{}')",
+        "delete from marks_a where ctid = (select min(ctid) from marks_a)",
+        "update marks set who = 'a', doc = '{}' where who is null",
+    ],
+)
+def test_a_script_that_is_not_recorded_changes_keyless_rows_once(scene, monkeypatch, commit):
+    monkeypatch.setattr(undoing, "_MAY_RECORD", "select where false")
+    before, run = scene.state(), scene.run(commit)
+    with scene.undoer(run) as undoer:
+        script = undoer.printed("dana", "a mistake").script
+    assert "NOT RECORDED" in script
+    assert psql(scene, script).stderr == ""
+    assert "conflicts" in psql(scene, script).stderr
+    assert scene.state() == before
 
 
 def test_history_says_which_changes_were_undone(scene):
