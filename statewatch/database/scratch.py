@@ -31,10 +31,19 @@ _TAKE = """
 with gone as (delete from pg_temp.statewatch_scratch returning *)
 select relid::bigint, '', array_agg(before), array_agg(after) from gone group by relid
 """
-_DEFERRED = """
-select distinct connamespace::regnamespace || '.' || quote_ident(conname) from pg_constraint
-where condeferred and connamespace::regnamespace::text <> 'statewatch'
-    and has_schema_privilege(connamespace, 'usage') and not pg_is_other_temp_schema(connamespace)
+# The deferred constraints are looked up each time, since a case may drop or add some.
+_FLUSH = """
+do $$ declare deferred text; begin
+    set constraints all immediate;
+    select string_agg(distinct connamespace::regnamespace || '.' || quote_ident(conname), ', ')
+    into deferred from pg_constraint
+    where condeferred and connamespace::regnamespace::text <> 'statewatch'
+        and has_schema_privilege(connamespace, 'usage')
+        and not pg_is_other_temp_schema(connamespace);
+    if deferred is not null then
+        execute 'set constraints ' || deferred || ' deferred';
+    end if;
+end $$
 """
 
 
@@ -46,7 +55,6 @@ class ScratchCapture:
         self._catalog = catalog
         self._reader = ConnectionReader(connection, catalog.schemas)
         self._relations: dict[int, Relation] = {}
-        self._flush = "set constraints all immediate"
 
     async def install(self) -> None:
         tables = self._catalog.tables
@@ -63,11 +71,9 @@ class ScratchCapture:
             await self._connection.execute(
                 f"alter table {name} no force row level security".encode()
             )
-        if deferred := await (await self._connection.execute(_DEFERRED)).fetchall():
-            self._flush += f"; set constraints {', '.join(name for (name,) in deferred)} deferred"
 
     async def take(self) -> list[Change]:
         """The changes since the last call, once deferred triggers have fired as at a commit."""
-        await self._connection.execute(self._flush)
+        await self._connection.execute(_FLUSH)
         images = await (await self._connection.execute(_TAKE)).fetchall()
         return await with_virtual_columns(changes_from(images, self._relations), self._reader)

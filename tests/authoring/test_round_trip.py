@@ -23,7 +23,7 @@ SCHEMA = """
     create table orders (id int primary key, total numeric not null);
     create table refunds (
         id int generated always as identity primary key,
-        order_id int not null references orders on delete cascade,
+        order_id int not null references orders on delete cascade deferrable initially deferred,
         amount numeric not null check (amount > 0),
         doubled numeric generated always as (amount * 2) stored,
         pin int, note text, details jsonb, tags text[]
@@ -130,7 +130,7 @@ def test_the_runs_of_the_demo(make_app, tmp_path):
     with private_stack() as stack:
         demo = Demo(stack, Screen())
         demo.observe()
-        demo.enforce()
+        demo.conclude()
         database = demo._database
         texts = printed(database.ledger_url) + printed(database.ledger_url, database.owner_url)
     cases = played(folder, texts, make_app(install=False).owner_url)
