@@ -158,13 +158,14 @@ def prune(
             )
     if as_json:
         stopped = {"cause": pruned.cause, "run": pruned.run, "message": pruned.why}
-        print_json(
-            {"pruned": pruned.entries, "before": cutoff, "dry_run": dry_run, "stopped": stopped}
-        )
+        counts = {"pruned": pruned.entries, "unresolved": pruned.unresolved}
+        print_json({**counts, "before": cutoff, "dry_run": dry_run, "stopped": stopped})
     else:
         did = "Would prune" if dry_run else "Pruned"
         typer.echo(f"{did} {pruned.entries:,} entries from before {cutoff:%Y-%m-%d %H:%M:%S} UTC.")
         typer.echo(pruned.why)
+        if pruned.unresolved:
+            typer.echo(f"Runs among them that nobody has resolved: {pruned.unresolved:,}.")
 
 
 def index(

@@ -240,6 +240,10 @@ class Review:
     input_tokens: int = 0
     output_tokens: int = 0
 
+    def may_replace(self, earlier: "Review | None") -> bool:
+        """A failed request must not take a run out of the queue."""
+        return not (earlier and (self.verdict, earlier.verdict) == ("error", "suspect"))
+
 
 @dataclass(frozen=True, slots=True)
 class Erasure:
@@ -394,7 +398,7 @@ class Run:
 
     @property
     def resolved_as(self) -> ResolvedAs | None:
-        return self.resolutions[-1].outcome if self.resolutions else None
+        return self.resolution.outcome if self.resolution and not self.is_reopened else None
 
     @property
     def raised_by(self) -> list[str]:
@@ -405,6 +409,12 @@ class Run:
         findings = [*self.findings, *(f for each in self.decisions for f in each.findings)]
         is_suspect = self.review is not None and self.review.verdict == "suspect"
         return sorted({f"{f.policy}/{f.rule}" for f in findings}) + [REVIEWER] * is_suspect
+
+    @property
+    def is_reopened(self) -> bool:
+        """Whether it turned suspect after it was resolved."""
+        closed = self.resolution.raised_by if self.resolution else [REVIEWER]
+        return REVIEWER not in closed and REVIEWER in self.raised_by
 
     @property
     def is_resolvable(self) -> bool:

@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import psycopg
 
+from statewatch.ledger.filters import IS_UNRESOLVED
 from statewatch.ledger.reading import SyncConnection
 from statewatch.ledger.verifying import prune_waits
 
@@ -31,14 +32,21 @@ class Pruned(NamedTuple):
     cause: StopCause
     why: str  # it stopped there
     run: str | None = None  # that is in the way
+    unresolved: int = 0  # runs that go while they are in the queue
 
 
 def prune(connection: SyncConnection, before: datetime, *, dry_run: bool) -> Pruned:
     connection.execute("set statement_timeout = 0")
     [(start, tip)] = connection.execute("select pruned_seq, seq from statewatch.chain")
+    queued = connection.execute(f"select seq from statewatch.alarms where {IS_UNRESOLVED}")
     [(count,)] = connection.execute("select statewatch.prune(%s, %s)", [before, dry_run])
+    unresolved = sum(seq <= start + count for (seq,) in queued)
     places = {"cut": start + count, "tip": tip, "before": before}
     first_kept = connection.execute(_FIRST_KEPT, places).fetchone()
+    return _explained(count, first_kept, before)._replace(unresolved=unresolved)
+
+
+def _explained(count: int, first_kept: tuple[Any, ...] | None, before: datetime) -> Pruned:
     if first_kept is None:
         return Pruned(count, "end", "That is the whole ledger.")
     seq, at, run, is_open, approval, run_lasts = first_kept

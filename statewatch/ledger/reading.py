@@ -73,11 +73,8 @@ class DecisionSummary(NamedTuple):
 SUMMARY = f"""
     seq, run, agent, workflow, origin, task, model, rehearse, started_at, at, ending, verdict,
     silent, coalesce(kinds, '{{}}'), coalesce(broken, '{{}}'), coalesce(rules, '{{}}'), cost_usd,
-    calls, last_call_failed, records, {ROLLED_BACK}, (
-        select substring(split_part(body, ',"data":', 1) from '"resolution":"([a-z-]+)"')
-        from statewatch.entries as own where own.kind = 'resolution' and own.run = entries.run
-        order by own.seq + 0 desc limit 1  -- the sum keeps it from walking back along the chain
-    ), {ERASED}
+    calls, last_call_failed, records, {ROLLED_BACK},
+    (select resolution from statewatch.alarms as own where own.run = entries.run), {ERASED}
 """
 
 

@@ -49,7 +49,7 @@ def resolve(
     if earlier := run.resolution:
         if replace(made, at=earlier.at) == earlier:  # a double click, or a script's retry
             return earlier
-        if seen not in (None, len(run.resolutions)):
+        if seen not in (None, len(run.resolutions)) and not run.is_reopened:
             raise Conflict(
                 f"{earlier.by} has resolved this run as {earlier.outcome} meanwhile, so nothing "
                 "was done. Send the form again to correct that."

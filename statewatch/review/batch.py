@@ -130,5 +130,5 @@ def _review(answer: BatchAnswer, reader: AnswerReader) -> Review:
 
 
 def _adds_nothing(new: Review, old: Review) -> bool:
-    """A file may be imported twice, and a failed request must not take a flag away."""
-    return replace(new, at=old.at) == old or (new.verdict, old.verdict) == ("error", "suspect")
+    """A file may be imported twice."""
+    return replace(new, at=old.at) == old or not new.may_replace(old)

@@ -83,7 +83,8 @@ class Reviewer:
             )
         # Someone is waiting, so the one limit holds for all the tries and pauses together.
         review = await self._ask(run, self._settings.timeout_seconds)
-        await self._store.reviews.record(run.id, review)
+        if review.may_replace(run.review):
+            await self._store.reviews.record(run.id, review)
         self._announce(run, review)
         return review
 
@@ -108,8 +109,10 @@ class Reviewer:
             run = await self._store.load_run(claim.run_id)
             if run is None or run.erased or run.has_settled_review:  # gone, or reviewed since
                 await self._finish(claim, None)
-            elif await self._finish(claim, review := await self._ask(run)):
-                self._announce(run, review)
+            else:
+                review = await self._ask(run)
+                if await self._finish(claim, review if review.may_replace(run.review) else None):
+                    self._announce(run, review)
         except Unavailable:  # nothing was spent yet, and it will be claimed again
             await asyncio.sleep(_RETRY_SECONDS)
         except Exception:

@@ -105,6 +105,36 @@ def test_an_approver_resolves_a_run_and_corrects_it(store, app, ann, visit, url)
     assert "fail (resolved: accepted)" in command(app, "runs", "list")
 
 
+def test_a_run_that_turns_suspect_after_its_resolution_is_open_again(store, app, ann):
+    run = store.record(new_run(), [WRONG]).id
+    resolve(app, run, "false-alarm")
+    app.sql("update statewatch.alarms set announce_at = null")
+    review(app, run, "ok")
+    assert run not in queued(ann)
+    review(app, run, "suspect")
+    assert run in queued(ann) and "open again" in ann.read(f"/runs/{run}")
+    assert f"{run} support fail silent" in ann.read("/runs")
+    assert app.sql("select run from statewatch.alarms where announce_at <= now()") == [(run,)]
+    form = {"outcome": "fixed", "reason": "So it was.", "seen": "0", "from_queue": "1"}
+    assert ann.submit(f"/runs/{run}", **form).status_code == 303
+    review(app, run, "suspect")
+    assert run not in queued(ann)
+    assert shown(app, run)["resolution"]["raised_by"] == [RULE, "reviewer"]
+
+
+def test_a_prune_counts_what_leaves_the_queue(make_app):
+    store = Recorder(app := make_app())
+    store.start()
+    for name in ("closed", "waits"):
+        store.record(new_run(name), [WRONG])
+    store.open_run(new_run("in the way"))
+    resolve(app, "closed", "fixed")
+    prune = ("audit", "prune", "--before", "0s")
+    assert "nobody has resolved: 1." in command(app, *prune, "--dry-run")
+    assert json.loads(command(app, *prune, "--json"))["unresolved"] == 1
+    store.stop()
+
+
 def test_only_an_approver_with_our_own_form_can_resolve(store, app, ann, visit, url):
     run = store.record(new_run(), [WRONG]).id
     address, form = f"/runs/{run}", {"outcome": "fixed", "reason": "Done."}

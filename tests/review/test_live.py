@@ -145,6 +145,20 @@ def test_a_failure_is_an_error_that_does_not_show_the_key(sidecar, model, status
     assert KEY not in sidecar.log() + json.dumps(review)
 
 
+def test_a_failure_takes_no_suspect_run_out_of_the_queue(sidecar, model):
+    model.script["then-down"] = [SUSPECT, (401, {})]
+    run = sidecar.open()
+    sidecar.post(f"/v1/runs/{run}/messages", messages=dialogue("then-down"))
+    asked = [sidecar.post(f"/v1/runs/{run}/review")["review"]["verdict"] for _ in range(2)]
+    assert asked == ["suspect", "error"]
+    sidecar.finish(run)
+    eventually(lambda: len(model.asked("then-down")) == 3)
+    eventually(lambda: not sidecar.app.sql("select from statewatch.review_queue"))
+    assert sidecar.get(run)["review"]["verdict"] == "suspect"
+    queued = sidecar.app.sql("select cause from statewatch.alarms where run = %s", [run])
+    assert queued == [("suspect_run",)]
+
+
 def test_a_timeout_a_sample_and_what_is_redacted(reviewing, model):
     redact = {"key": "k" * 32, "columns": ["orders.card"], "params": ["email"]}
     sidecar = reviewing("careful", {"redact": redact}, sample=0.5, timeout_seconds=0.5)
