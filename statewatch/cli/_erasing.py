@@ -39,7 +39,7 @@ def erase(
         raise BadInput("Say what to erase: --run ID, or one --record TABLE COLUMN=VALUE.")
     if (related or database) and not record:
         raise BadInput("--related and --database belong to --record.")
-    run_ids, left = dict.fromkeys(run or ()), []
+    run_ids, left, notes = dict.fromkeys(run or ()), [], []
     with reading.connect(ledger) as connection:
         connection.execute("set statement_timeout = 0")
         for run_id in run_ids:
@@ -49,7 +49,7 @@ def erase(
                 found = find_history(
                     connection, record[0], conditions, related=related, database=application
                 )
-            left = [f"Not searched: {gap}" for gap in found.gaps]
+            left, notes = [f"Not searched: {gap}" for gap in found.gaps], found.notes
             for run_id in dict.fromkeys(event.run.id for event in found.events):
                 try:
                     erasing.check_erasable(connection, run_id)
@@ -61,12 +61,13 @@ def erase(
             if dry_run
             else erasing.erase(connection, list(run_ids), by=options.person(by), reason=reason)
         )
+    notes = [*left, *notes]
     if as_json:
         runs = [{"id": run_id, "entries": entries.get(run_id)} for run_id in run_ids]
-        print_json({"runs": runs, "dry_run": dry_run, "complete": not left, "notes": left})
+        print_json({"runs": runs, "dry_run": dry_run, "complete": not left, "notes": notes})
     else:
         lines = [_line(run_id, entries.get(run_id)) for run_id in run_ids]
-        options.print_lines(map(plain, [*(lines or ["No run was found to erase."]), *left]))
+        options.print_lines(map(plain, [*(lines or ["No run was found to erase."]), *notes]))
     raise typer.Exit(1 if left else 0)
 
 

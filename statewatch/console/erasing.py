@@ -23,6 +23,7 @@ def page(connection: SyncConnection, query: PageQuery) -> Document:
 
 
 def erase(connection: SyncConnection, query: PageQuery, form: Form, name: str) -> str:
+    connection.execute("set statement_timeout = 0")  # a large ledger takes long to sample anew
     erasing.erase(connection, [query.id], by=name, reason=form.get("reason", ""))
     structlog.get_logger().info("run erased", run=query.id, by=name)
     return link("/runs", query.id)

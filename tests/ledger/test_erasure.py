@@ -316,6 +316,32 @@ def test_whoever_may_erase_can_do_nothing_else(marked, ask):
     assert ask(marked, "audit", "verify")["ok"]
 
 
+@pytest.mark.parametrize("encoding", ["UTF8", "LATIN1"])
+def test_any_text_is_erased_in_any_encoding(cluster, make_app, start, ask, encoding):
+    app = make_app(install=False)
+    with psycopg.connect(cluster.url(), autocommit=True) as admin:
+        admin.execute(f"drop database {app.name}")
+        admin.execute(
+            f"create database {app.name} owner owner encoding {encoding} locale 'C' template template0"
+        )
+    app.install()
+    store, odd = start(app), f"{ODD}\0\ud800{MARK}"
+    run = new_run("é", params={odd: odd}, task=ODD)
+    store.open_run(run)
+    store.note_call(run, new_call(run, ODD, {odd: odd}))
+    store.commit(run, decide(run, changes=[update(odd)]))
+    store.note_end(end(run))
+    store.close()
+    kept = ask(app, "audit", "verify")["full_checkpoint"]
+    ask(app, "audit", "erase", "--run", "é", "--by", ODD, "--reason", ODD)
+    shown = ask(app, "runs", "show", "é")
+    assert (shown["erased"]["by"], shown["calls"][0]["tool"]) == (ODD, ODD)
+    assert app.sql("select from statewatch.entries where strpos(body, %s) > 0", [MARK]) == []
+    assert ask(app, "audit", "verify", "--checkpoint", kept)["ok"]
+    [(stored,)] = app.sql("select lineage from statewatch.chain")
+    assert ask(app, "audit", "verify")["full_checkpoint"].endswith(stored.hex())
+
+
 def test_a_right_that_was_revoked_stays_so(app):
     app.sql("revoke execute on function statewatch.erase, statewatch.prune from statewatch_ledger")
     app.install()

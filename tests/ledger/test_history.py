@@ -205,6 +205,28 @@ def test_a_lagging_index_is_caught_up_or_owned_up_to(app, store, history, comman
     assert "is damaged" in history(app, "tickets", "id=20")["notes"][0]
 
 
+def test_it_says_where_else_a_change_may_be(app, store, history, command):
+    app.sql("create table tickets (id int primary key, state text, customer int, notes text)")
+    store.record(new_run())
+    run, archive = new_run(), replace(TICKETS, schema="archive")
+    store.open_run(run)
+    before, after = update().before, update(key=21).after
+    halves = [Change(archive, before, None), Change(archive, None, after)]
+    store.commit(run, replace(decide(run, changes=halves), statements=["select renumber(?)"]))
+    store.close()
+
+    namesake, renamed = history(app, "tickets", "id=99")["notes"]
+    assert "also has rows of archive.tickets" in namesake and "status" in renamed
+    erase = ("audit", "erase", "--record", "tickets", "id=99", "--reason", "Asked")
+    assert namesake in command(*erase, "--ledger", app.ledger_url).out
+    assert "may have changed keys" in history(app, "archive.tickets", "id=20")["notes"][0]
+
+    app.sql("insert into statewatch.inbox (evidence, written_at) values ('x', 'yesterday')")
+    app.sql("update statewatch.chain set seq = 0")  # so that sealing fails
+    stuck = history(app, "tickets", "id=99")
+    assert not stuck["complete"] and "not sealed yet" in stuck["notes"][0]
+
+
 def test_a_redacted_value_is_found_by_its_hash_or_with_the_key(
     app, start, history, command, monkeypatch
 ):
@@ -214,7 +236,8 @@ def test_a_redacted_value_is_found_by_its_hash_or_with_the_key(
     for search in searches:
         result = command(*search, "--ledger", app.ledger_url)
         assert result.status == 2 and "STATEWATCH_REDACT_KEY" in result.err
-    assert runs_of(history(app, "tickets", f"id={redaction.digest('20')}")) == [run.id]
+    by_hash = history(app, "tickets", f"id={redaction.digest('20')}")
+    assert runs_of(by_hash) == [run.id] and "under another key" in by_hash["notes"][0]
     monkeypatch.setenv("STATEWATCH_REDACT_KEY", "key")
     for search in searches:
         assert run.id in command(*search, "--ledger", app.ledger_url).out

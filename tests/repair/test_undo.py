@@ -313,6 +313,8 @@ def test_history_says_which_changes_were_undone(scene):
     for table, outcome in (("bulk", "undone"), ("parcels", "committed")):
         [change] = ask_ledger(scene.app, "history", table, "id=-9")["changes"]
         assert change["outcome"] == outcome
+    scene.app.sql("select statewatch.extend_index(100000, true)")
+    assert scene.app.sql("select run from statewatch.entry_terms where terms && '{0}'") == []
 
 
 def test_a_trigger_that_writes_another_row_of_the_same_table_is_found(scene):

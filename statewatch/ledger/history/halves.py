@@ -30,7 +30,7 @@ class Halves:
                 alike[rest].append(at)
         for places in alike.values():
             self._pair(places, changes)
-        if only_updates:
+        if not verbs >= {"insert", "delete"}:  # else its statements account for both
             self.unpaired = set(own) - self.other.keys()
 
     def _pair(self, places: Sequence[int], changes: Sequence[Change]) -> None:

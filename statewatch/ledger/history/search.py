@@ -26,9 +26,13 @@ _LOSSES = """
             select count(*) from statewatch.entries
             where run is null and kind in ('gap', 'unreadable')
         ),
-        case when current_setting('transaction_read_only')::boolean
-            or not has_function_privilege('statewatch.seal(boolean, boolean)', 'execute')
-        then (select count(*) from statewatch.inbox) end
+        (
+            select count(*) from statewatch.inbox
+            where current_setting('transaction_read_only')::boolean
+                or not has_function_privilege('statewatch.seal(boolean, boolean)', 'execute')
+                -- Connecting has sealed all that it could, so these are stuck, as in a full ledger.
+                or coalesce(written_at, '-infinity') < now() - interval '5 seconds'
+        )
     from statewatch.chain
 """
 
@@ -47,9 +51,9 @@ def find_history(
     pairs = dict(split_pair("a record", each, "COLUMN") for each in conditions)
     if not pairs or len(pairs) < len(conditions):
         raise BadInput("Name the records by one or more COLUMN=VALUE, each column once.")
+    [(pruned_until, erasures, losses, unsealed)] = ledger.execute(_LOSSES)
     lag = index.catch_up(ledger, indexing)
     history = _Search(ledger, database, related=related, limit=limit).history(table, pairs)
-    [(pruned_until, erasures, losses, unsealed)] = ledger.execute(_LOSSES)
     if lag:
         history.gaps.append(
             f"The newest {lag:,} entries are not indexed yet, and were not searched. "
@@ -80,6 +84,7 @@ class _Search:
         self._halves: dict[tuple[Decision, Table], Halves] = {}
         self._events: dict[tuple[Decision, int], RecordEvent] = {}
         self._gaps: dict[str, None] = {}  # in their order
+        self._by_hash: set[str] = set()  # columns
 
     def history(self, table_name: str, pairs: Mapping[str, str]) -> RecordHistory:
         """Call it once."""
@@ -98,9 +103,12 @@ class _Search:
         self._note_unknowns(asked)
         places = sorted(self._events, key=lambda place: (place[0].at, place[1]))
         history = RecordHistory([self._events[place] for place in places], list(self._gaps))
-        if not (places or table in self._tables.seen):
-            why = "no agent wrote one, or it is not watched"
-            history.notes.append(f"The ledger has no row of {name_of(table)}: {why}.")
+        history.notes += self._tables.cautions(table, table_name)
+        history.notes += [
+            f"{column} was searched by a hash, which misses rows that were stored before it was "
+            "redacted, or under another key."
+            for column in sorted(self._by_hash)
+        ]
         return history
 
     def _select(
@@ -175,8 +183,8 @@ class _Search:
             self._halves[decision, change.table] = Halves(decision, change.table)
         halves = self._halves[decision, change.table]
         if at in halves.unpaired and change.table.key and decision.committed:
-            gap = f"Run {run.id} changed several keys of {change.table.name} at once"
-            self._gaps[f"{gap}, so a record could not be followed to its other key."] = None
+            gap = f"Run {run.id} may have changed keys of {change.table.name}"
+            self._gaps[f"{gap}, and a record could not be followed to its other key."] = None
         return halves.other.get(at)
 
     def _follow(self, table: Table, row: Row, extent: Extent) -> None:
@@ -244,6 +252,8 @@ class _Search:
                     f"{column} is redacted, so it cannot be searched by its value. Give its hash, "
                     "or set STATEWATCH_REDACT_KEY to the sidecars' key."
                 )
+            if redacted and True in hashed:
+                self._by_hash.add(column)
             if not redacted and True in hashed and columns.table in self._tables.seen:
                 yield f"{column} is not redacted, so it cannot be searched by a hash."
 

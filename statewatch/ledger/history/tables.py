@@ -1,7 +1,7 @@
 """What a search knows of the application's tables: from entries, and from catalogs within reach."""
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import psycopg
 from psycopg import sql
@@ -66,6 +66,21 @@ class KnownTables:
                 f"misspelt.{hint}"
             )
         return found[0]
+
+    def cautions(self, table: TableName, asked_as: str) -> Iterator[str]:
+        """Why a search of this table may not find what was meant."""
+        name = name_of(table)
+        if table not in self.seen:
+            yield f"The ledger has no row of {name}: no agent wrote one, or it is not watched."
+        if namesakes := [each for each in self.seen if each[1] == asked_as and each != table]:
+            others = ", ".join(sorted(map(".".join, namesakes)))
+            yield f"Only {'.'.join(table)} was searched. The ledger also has rows of {others}."
+        columns = self.seen.get(table, {}).keys()
+        if gone := sorted(columns - self.in_catalog.get(table, columns)):
+            yield (
+                f"Older rows of {name} have columns that it has no longer: {', '.join(gone)}. "
+                "If one was renamed, search by its old name too."
+            )
 
     def spelling(self, table: TableName, column: str, text: str) -> str:
         """A value that a person wrote, as PostgreSQL writes it."""
