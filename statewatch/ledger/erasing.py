@@ -66,6 +66,8 @@ def _erase_run(connection: SyncConnection, run_id: str, who: str) -> int:
         [(entries,)] = connection.execute(_ERASE, [label(run_id), who])
     except errors.RaiseException as error:
         raise Conflict(f"Run {run_id!r} was not erased: {error.diag.message_primary}.") from None
+    except errors.UntranslatableCharacter:
+        raise BadInput("The name has a character that the ledger's encoding lacks.") from None
     except errors.DataError:
         raise Conflict(f"Run {run_id!r} was not erased: an entry of it cannot be read.") from None
     return int(entries)

@@ -321,9 +321,8 @@ def test_any_text_is_erased_in_any_encoding(cluster, make_app, start, ask, encod
     app = make_app(install=False)
     with psycopg.connect(cluster.url(), autocommit=True) as admin:
         admin.execute(f"drop database {app.name}")
-        admin.execute(
-            f"create database {app.name} owner owner encoding {encoding} locale 'C' template template0"
-        )
+        kind = f"encoding {encoding} locale 'C' template template0"
+        admin.execute(f"create database {app.name} owner owner {kind}")
     app.install()
     store, odd = start(app), f"{ODD}\0\ud800{MARK}"
     run = new_run("é", params={odd: odd}, task=ODD)
