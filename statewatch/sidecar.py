@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from urllib.parse import quote
 
 import structlog
@@ -28,7 +29,7 @@ from statewatch.mcp.relay import Relay
 from statewatch.policy import PolicySet, PolicyWatcher
 from statewatch.policy.checking import vet
 from statewatch.review.reviewer import Reviewer, review_warning
-from statewatch.runs import upkeep
+from statewatch.runs import guests, upkeep
 from statewatch.runs.context import Context
 from statewatch.runs.feeds import refuse_what_needs_the_gate
 from statewatch.runs.ports import Listener
@@ -136,6 +137,9 @@ class Sidecar:
             stack.push_async_callback(gate.close)
             self._every(stack, 0.25, gate.watch_waits)
             self._every(stack, 20, self._store.shared.tidy)
+            answer_guests = partial(guests.answer, self._context, runs.registry.all)
+            await answer_guests()
+            self._every(stack, 0.5, answer_guests)
             self._every(stack, 2, self._database.poll)
             gate_url = await self._gate_url(bound["pg_listen"])
         relay = Relay(runs, settings, gate_url)

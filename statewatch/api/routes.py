@@ -142,9 +142,12 @@ class RunApi:
         call = next((call for call in reversed(run.calls) if call.id == call_id), None)
         if call is None:
             raise NotFound(f"Run {run.id} has no call {call_id[:130]!r}.")
-        if not body.result_too_large:
-            self.runs.keep_result(call, body.result)
-        self.runs.finish_call(call, is_error=body.is_error, error=body.error, outcome=body.outcome)
+        async with self.runs.calls.answered(call):
+            if not body.result_too_large:
+                self.runs.keep_result(call, body.result)
+            self.runs.finish_call(
+                call, is_error=body.is_error, error=body.error, outcome=body.outcome
+            )
         return self._call(call, 200)
 
     async def _refresh_resolutions(self, run: Run) -> None:

@@ -191,5 +191,5 @@ class Settings(_Section):
 
     @property
     def shares_runs(self) -> bool:
-        """Whether a write of its runs may pass another sidecar's gate."""
+        """Whether its runs take writes through other gates from the start, or only once asked."""
         return self.attribution == "tagged" and self.has_gate

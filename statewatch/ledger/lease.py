@@ -21,8 +21,9 @@ log = structlog.get_logger()
 
 _LONGEST_BEAT_SECONDS, _RETRY_SECONDS, _GRACE_SECONDS = 5.0, 0.5, 2.0
 _REGISTER = """
-    insert into statewatch.sidecars (id, agent, expires_at, shares_runs)
-    values (%s, %s, now() + %s * interval '1 second', %s) on conflict do nothing
+    insert into statewatch.sidecars (id, agent, expires_at, shares_runs, asked_to_share)
+    values (%s, %s, now() + %s * interval '1 second', %s, case when %s then false end)
+    on conflict do nothing
 """
 # In the order of their ids, so that two sidecars that claim the same ones cannot deadlock.
 _OPEN_RUNS = """
@@ -77,6 +78,7 @@ class Lease:
         self.id = ""
         self.gate_secret = secrets.token_bytes(32)
         self.shares_runs = False  # whether other sidecars may judge commits of its runs
+        self.can_share = False  # whether they may once one of them has asked
         self.failing = False
         self.losses = 0
         self._lasts_until = 0.0  # by `time.monotonic`
@@ -194,7 +196,7 @@ class Lease:
 
     async def _take_new(self) -> None:
         lost, new_id = bool(self.id), secrets.token_hex(8)
-        terms = [label(self._agent), self._seconds, self.shares_runs]
+        terms = [label(self._agent), self._seconds, self.shares_runs, self.can_share]
         await self._link.rows(_REGISTER, [new_id, *terms])
         self.id = new_id
         if lost:

@@ -15,12 +15,28 @@ from statewatch.ledger.lease import Lease
 from statewatch.ledger.link import LedgerLink
 
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.002, 0.1
+_AGREEMENT_SECONDS = 5
 _RUN_OF_TRACE = "select run from statewatch.shared_traces where id = %s"
-_IS_SHARED_BY_ANOTHER = """
-    select run.id
+_CAN_SHARE = "(shares_runs or asked_to_share is not null) and not revoked"
+_OTHER_OWNER = f"""
+    select sidecars.id, shares_runs
     from statewatch.open_runs as run join statewatch.sidecars on sidecars.id = run.sidecar
-    where run.id = %s and run.sidecar <> %s and shares_runs and not ended and not revoked
+    where run.id = %s and run.sidecar <> %s and not ended and {_CAN_SHARE}
 """
+_ASK = "update statewatch.sidecars set asked_to_share = true where id = %s and not asked_to_share"
+_YET_TO_SHARE = f"""
+    select id from statewatch.sidecars
+    where id <> %s and not shares_runs and {_CAN_SHARE} and expires_at > now()
+"""
+_AGREE = "update statewatch.sidecars set shares_runs = true where id = %s"
+_LOOK_AROUND = f"""
+    select bool_or(id <> %(me)s), bool_or(id = %(me)s and asked_to_share and not shares_runs)
+    from statewatch.sidecars where {_CAN_SHARE}
+"""
+_SHARE_WORKFLOW = """
+    insert into statewatch.shared_runs (id, workflow) values (%s, %s) on conflict do nothing
+"""
+_WORKFLOW = "select workflow from statewatch.shared_runs where id = %s"
 _CALLS = "select calls from statewatch.shared_runs where id = %s and calls is not null"
 # In the order of their traces, so that two sidecars that claim the same ones cannot deadlock.
 _SHARE_CALLS = """
@@ -62,10 +78,22 @@ class SharedRuns:
 
     def __init__(self, link: LedgerLink, lease: Lease, encoder: Encoder, patience: float) -> None:
         self._link, self._lease, self._encoder, self._patience = link, lease, encoder, patience
+        self.has_peers = False
         self._share_calls = JointStatement(link, _SHARE_CALLS)
         self._line_up_own = JointStatement(link, _LINE_UP_OWN)
 
-    async def share_call(self, run: Run, trace_id: str, in_flight: Sequence[Call]) -> bool:
+    async def is_asked(self) -> bool:
+        [(has_peers, is_asked)] = await self._link.rows(_LOOK_AROUND, {"me": self._lease.id})
+        self.has_peers = bool(has_peers)
+        return bool(is_asked)
+
+    async def agree(self) -> None:
+        self._lease.shares_runs = True
+        await self._link.rows(_AGREE, [self._lease.id])
+
+    async def share_call(self, run: Run, trace_id: str | None, in_flight: Sequence[Call]) -> bool:
+        if not run.is_whole_job:
+            await self._link.rows(_SHARE_WORKFLOW, [label(run.id), label(run.workflow)])
         given = [label(run.id), trace_id, self._encoder.calls(in_flight).decode()]
         return bool((await self._share_calls.row(*given))[0])
 
@@ -74,7 +102,22 @@ class SharedRuns:
         return found[0][0] if found else None
 
     async def is_open_elsewhere(self, run_id: str) -> bool:
-        return bool(await self._link.rows(_IS_SHARED_BY_ANOTHER, [label(run_id), self._lease.id]))
+        deadline = time.monotonic() + _AGREEMENT_SECONDS
+        while found := await self._link.rows(_OTHER_OWNER, [label(run_id), self._lease.id]):
+            [(owner, shares_runs)], self.has_peers = found, True
+            if shares_runs:
+                return True
+            await self._ask([owner], deadline)
+        return False
+
+    async def workflow_of_lone_call(self, run_id: str) -> str | None:
+        deadline = time.monotonic() + _AGREEMENT_SECONDS
+        while True:
+            silent = await self._link.rows(_YET_TO_SHARE, [self._lease.id])
+            found = await self._link.rows(_WORKFLOW, [label(run_id)])
+            if found or not silent:
+                return found[0][0] if found else None
+            await self._ask([sidecar for (sidecar,) in silent], deadline)
 
     async def calls_in_flight(self, run_id: str) -> list[Call]:
         found = await self._link.rows(_CALLS, [label(run_id)])
@@ -95,6 +138,13 @@ class SharedRuns:
     async def tidy(self) -> None:
         with suppress(Unavailable):
             await self._link.rows(_TIDY)
+
+    async def _ask(self, sidecars: Sequence[str], deadline: float) -> None:
+        if time.monotonic() > deadline:
+            raise Unavailable("That sidecar does not answer.")
+        for sidecar in sidecars:
+            await self._link.rows(_ASK, [sidecar])
+        await asyncio.sleep(_LONGEST_POLL_SECONDS)
 
     async def _wait_for(self, xids: list[str]) -> None:
         deadline, pause = time.monotonic() + self._patience, _POLL_SECONDS

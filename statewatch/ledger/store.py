@@ -73,7 +73,7 @@ class LedgerStore:
         self.unsealed_seconds = 0.0  # how long the oldest entry has been waiting
         self._encoder = Encoder(agent, redaction)
         self._lease = Lease(self._writer, agent, lease_seconds, self._new_lease)
-        self._lease.shares_runs = settings.shares_runs
+        self._lease.shares_runs, self._lease.can_share = settings.shares_runs, settings.has_gate
         patience = settings.limits.judge_seconds + _WRITE_SECONDS
         self.shared = SharedRuns(self._writer, self._lease, self._encoder, patience)
         self.inferences = Inferences(self._writer)

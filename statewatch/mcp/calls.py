@@ -213,12 +213,13 @@ class ToolCalls:
                 call.warning = self.coverage.unread_failure(call.tool)
             if changes or seen.failure:
                 await self._observe(relayed, changes, seen.failure)
-        if goes_on and not call.refusal:
-            self._pause(relayed, reply)
-        else:
-            if self._runs.context.settings.record_results:
-                self._runs.keep_result(call, result_of(reply))
-            self._finish(call, failed)
+        async with self._runs.calls.answered(call, looks=call in self._runs.gate_use.watched):
+            if goes_on and not call.refusal:
+                self._pause(relayed, reply)
+            else:
+                if self._runs.context.settings.record_results:
+                    self._runs.keep_result(call, result_of(reply))
+                self._finish(call, failed)
 
     async def _abandon(self, relayed: _Relayed, cause: str) -> None:
         call, exchange = relayed.call, relayed.exchange

@@ -139,12 +139,13 @@ class Attribution:
             has_rivals = any(other is not live for other in worker.stragglers.values())
             if has_rivals and (call.trace_id is None or _is_straggling(call.trace_id, worker)):
                 _begin_trace(call)  # by which a server that tags its SQL lifts the doubt
+            await guests.announce(self._context, live, call)
         else:
             await self._give_own_trace(live, call)
-            if call.ended_at:  # its run ended meanwhile
-                return None
-            self._by_trace[call.trace_id or ""] = live
-        live.in_flight.append(call)
+            if not call.ended_at:
+                self._by_trace[call.trace_id or ""] = live
+        if not call.ended_at:  # else its run ended meanwhile
+            live.in_flight.append(call)
         return None
 
     def straggle(self, live: LiveRun, call: Call) -> None:

@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -137,6 +137,19 @@ class Calls:
             self._after(self._context.settings.limits.grace_seconds, self._straggle, call)
         else:
             self.release(call)
+
+    @asynccontextmanager
+    async def answered(self, call: Call, *, looks: bool = False) -> AsyncIterator[None]:
+        """Around the finishing of a call whose SQL may have passed another sidecar's gate.
+
+        A refusal there is the call's too. With `looks`, it looks even if nothing can be refused.
+        """
+        live = self._owners.get(call)
+        if live and call in live.in_flight and (live.enforcing or live.hold or looks):
+            await guests.catch_up(self._context, live)
+        yield
+        if live:
+            await guests.share_outcome(self._context, live)
 
     def release(self, call: Call) -> None:
         """No SQL is the call's from here on, unless it is admitted again."""

@@ -45,7 +45,10 @@ class Commits:
     ) -> Refusal | None:
         async with live.deciding(pending.captured.changes):
             captured = pending.captured
-            if unknown := await guests.catch_up(self._context, live, pending.xid):
+            # A held run has nothing to learn from guests, which only refuse.
+            if not live.hold and (
+                unknown := await guests.catch_up(self._context, live, pending.xid)
+            ):
                 captured = replace(captured, blind_spots=[*captured.blind_spots, *unknown])
             question = await self._question(live, "commit", calls, captured, vetoed=vetoed)
             rechecked = await live.premises.recheck_after(question.captured.changes, pending.reader)
@@ -165,8 +168,7 @@ class Commits:
             errors = rulings.binding_errors(decision.errors, live.enforcing)
             live.errors += [error for error in errors if not _is_without_capture(error)]
         told = f"statewatch: {refusal.of_sql()}"
-        # A tool server may well retry a serialization failure itself, and succeed.
-        if not refusal.sqlstate.startswith(sqlstates.ROLLBACK_CLASS):
+        if not refusal.may_be_retried_unseen:
             for call in calls:
                 call.refused_as = refusal.outcome
                 call.refusal = refusal.of_commit(

@@ -58,6 +58,8 @@ class Context:
 
     def __post_init__(self) -> None:
         self.sizes = Sizes(self.settings.limits)
+        # Whether it looks for what other sidecars have written in its runs.
+        self.shares_runs = self.settings.shares_runs
 
     def enforcing(self, policies: PolicySet) -> frozenset[str]:
         """The names of the policies that may refuse."""

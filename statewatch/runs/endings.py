@@ -33,8 +33,8 @@ async def judge_whole(context: Context, live: LiveRun) -> Judgement:
     await live.decided()
     if not live.run.is_whole_job:
         return Judgement(errors=list(live.errors))
+    unknown = [] if live.is_orphan else await _catch_up(context, live)
     if live.hold is None:
-        unknown = [] if live.is_orphan else await _catch_up(context, live)
         judgement = await _judge(context, live, context.database.reader)
         judgement.errors += unknown
         if loss := await lost_commits(context, live):
@@ -53,6 +53,7 @@ async def end(context: Context, live: LiveRun) -> None:
     if live.hold:
         await live.decided()
         try:
+            await _catch_up(context, live)
             recorded = await _end_held(context, live, live.hold)
         finally:
             await live.hold.close()

@@ -48,6 +48,8 @@ class LiveRun:
         self.unfinished: dict[Call, float] = {}
         # Calls whose SQL may arrive. One that was cancelled or timed out stays for a while.
         self.in_flight: list[Call] = []
+        # Calls that will be in flight once other sidecars know of them.
+        self.arriving: set[Call] = set()
         # Calls whose effects a probe has yet to read.
         self.probing: set[Call] = set()
         self.began = self.last_active = time.monotonic()

@@ -109,13 +109,27 @@ class Store(Protocol):
 class Sharing(Protocol):
     """What a run's owner and its guests know of each other. Each method raises Unavailable."""
 
-    async def share_call(self, run: Run, trace_id: str, in_flight: Sequence[Call]) -> bool:
+    has_peers: bool  # whether other sidecars could own runs, at the last look
+
+    async def is_asked(self) -> bool:
+        """Whether a guest waits for this sidecar to share its runs. It looks for peers too."""
+
+    async def agree(self) -> None:
+        """From now on, guests are let in."""
+
+    async def share_call(self, run: Run, trace_id: str | None, in_flight: Sequence[Call]) -> bool:
         """Make the trace stand for the run. False if it stands for another that is open."""
 
     async def run_id_of_trace(self, trace_id: str) -> str | None: ...
 
     async def is_open_elsewhere(self, run_id: str) -> bool:
-        """Whether its owner is another sidecar, which takes in what guests record."""
+        """Whether its owner is another sidecar, which takes in what guests record.
+
+        One that does not do so yet is asked to, and waited for.
+        """
+
+    async def workflow_of_lone_call(self, run_id: str) -> str | None:
+        """Nothing says whose it is, so all that do not share yet are asked to."""
 
     async def calls_in_flight(self, run_id: str) -> list[Call]:
         """As they were last shared."""

@@ -33,6 +33,11 @@ class Refusal:
     sqlstate: str = sqlstates.CHECK_VIOLATION
     rule: str | None = None
 
+    @property
+    def may_be_retried_unseen(self) -> bool:
+        """A tool server may well retry a serialization failure itself, and succeed."""
+        return self.sqlstate.startswith(sqlstates.ROLLBACK_CLASS)
+
     def of_sql(self) -> str:
         return f"nothing was saved. {self.reason}"
 

@@ -61,14 +61,19 @@ class Registry:
 
     async def ended(self, run_id: str) -> Run:
         """A run that is not live here. Raises NotFound, or Conflict if it is open elsewhere."""
+        run = await self.recorded(run_id)
+        if not run.ending:
+            raise Conflict(f"Run {run_id} belongs to another sidecar.")
+        return run
+
+    async def recorded(self, run_id: str) -> Run:
+        """The same, also if it is open elsewhere."""
         await self._forget_if_erased(run_id)
         run = self._recent[run_id].run if run_id in self._recent else None
         if run is None and RUN_ID.fullmatch(run_id):
             run = await self._context.store.load_run(run_id)
         if run is None:
             raise NotFound(f"There is no run {run_id!r}. Open one with POST /v1/runs.")
-        if not run.ending:
-            raise Conflict(f"Run {run_id} belongs to another sidecar.")
         return run
 
     async def find_or_open(

@@ -12,7 +12,7 @@ from statewatch.core.errors import Conflict, Unavailable
 from statewatch.core.model import UNATTRIBUTED, Call, Ending, Outcome, Run, Subject
 from statewatch.dialogue.formats import Said
 from statewatch.policy import PolicySet
-from statewatch.runs import dialogues, doubts, endings
+from statewatch.runs import dialogues, doubts, endings, guests
 from statewatch.runs.attribution import Attribution, Claim
 from statewatch.runs.calls import Calls
 from statewatch.runs.commits import Commits
@@ -74,12 +74,13 @@ class Runs:
             elif not live.takes_writes:  # it has ended while the doubt was weighed
                 live, objection = await self._writes.destination(claim, in_held_run=False)
         calls = self.attribution.calls_of(live, claim)
+        refusal: Refusal | None
         if objection:
-            return await self._commits.refuse(live, calls, pending.captured, Refusal(objection))
-        refusal = await self._commits.propose(live, calls, pending, vetoed=vetoed)
-        if refusal and live.is_guest:  # its owner waits for the transaction, and then looks
-            with suppress(Unavailable):
-                await self.context.store.flush()
+            refusal = await self._commits.refuse(live, calls, pending.captured, Refusal(objection))
+        else:
+            refusal = await self._commits.propose(live, calls, pending, vetoed=vetoed)
+        if refusal:
+            await guests.leave(self.context, live)
         return refusal
 
     async def observe(self, claim: Claim, captured: Captured, subject: Subject) -> None:
@@ -95,6 +96,7 @@ class Runs:
         """PostgreSQL has refused a write, so that it never came to a commit."""
         live, _ = await self._writes.destination(claim, in_held_run=True)
         self._commits.denied(live, self.attribution.calls_of(live, claim), statements)
+        await guests.leave(self.context, live)
 
     # Runs.
 
@@ -137,7 +139,7 @@ class Runs:
     ) -> Run:
         """Set params, replace the intents and add to the metadata: all of that, or nothing."""
         if params or intents is not None:
-            await self._keep_order(run_id)
+            await self._keep_order(run_id, with_guests=intents is not None)
         run = await self.live(run_id)
         for name, value in params.items():
             known = run.params.get(name)
@@ -154,10 +156,12 @@ class Runs:
             run.params.update(params)
             run.metadata = merged
             self.context.store.note_params(run)
-        if restated or (params and self.context.settings.shares_runs):
+        if restated or (params and self.context.shares_runs):
             # A guest, or a sidecar that took the run over, could pass it without them.
             with suppress(Unavailable):
                 await self.context.store.flush()
+        if restated and live.takes_writes:  # so that later guests are known to have judged by them
+            await guests.catch_up(self.context, live)
         return run
 
     async def add_messages(self, run_id: str, said: Sequence[Said]) -> Run:
@@ -187,7 +191,7 @@ class Runs:
     ) -> Run:
         """Without `wait`, a run that has to settle comes back with no verdict yet."""
         if said or intents is not None:
-            await self._keep_order(run_id)
+            await self._keep_order(run_id, with_guests=intents is not None)
         live = self.registry.get(run_id)
         if live and live.is_open:
             if intents is not None and state_intents(self.context, live, intents):
@@ -322,11 +326,13 @@ class Runs:
         finally:
             probing.remove(call)
 
-    async def _keep_order(self, run_id: str) -> None:
+    async def _keep_order(self, run_id: str, *, with_guests: bool = False) -> None:
         """Commits that are seen late must still be judged by what the run was when it made them."""
         feed, live = self.context.feed, self.registry.get(run_id)
         if feed and live and live.is_open and live.run.is_whole_job:
             await feed.keep_order(live)
+        if with_guests and live and live.is_open:
+            await guests.catch_up(self.context, live)
 
     def _open_run(self, run_id: str) -> LiveRun:
         live = self.registry.get(run_id)

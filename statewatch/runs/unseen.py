@@ -49,7 +49,9 @@ class GateUse:
         """Stop watching the call. `live` is None if it is done already."""
         server, unclear = self.watched.pop(call, None), call in self._unclear
         self._unclear.discard(call)
-        if live and server and may_have_written and not unclear:
+        if live and server and live.guest_commits:  # its SQL goes to another sidecar's gate
+            self._clear(server)
+        elif live and server and may_have_written and not unclear:
             self._suspected.add(server)
             warn(live, _gate_unused(server))
 

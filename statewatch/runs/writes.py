@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from statewatch.core.errors import NotFound, StatewatchError, Unavailable
+from statewatch.core.errors import Conflict, NotFound, StatewatchError, Unavailable
 from statewatch.core.model import UNATTRIBUTED, Run
 from statewatch.runs import guests
 from statewatch.runs.attribution import Attribution, Claim
@@ -40,6 +40,9 @@ class Writes:
                 objection = f"Its run, {found.run.id}, ended before it committed."
                 return Destination(self._lone_write(), objection)
             live = self._context.heir_of(found.run, "transaction")
+        elif found.is_guest and found.run.per_run:
+            objection = f"Run {found.run.id} is held in one transaction by another sidecar."
+            return Destination(found, objection)
         elif found.hold and not in_held_run:
             objection = "It began before its run, which is held in one transaction, was known."
             return Destination(found, objection)
@@ -55,25 +58,23 @@ class Writes:
     async def may_be_of_held_run(self, claim: Claim) -> bool:
         """Whether the run that it comes from, open or ended, is a held one. It opens none."""
         runs = [live.run for live in [claim.live, *claim.rivals] if live]
-        run_id = claim.run_id or self._attribution.run_id_of_trace(claim.trace_id)
-        if run_id and not claim.live and not self._registry.get(run_id):
-            with suppress(StatewatchError):
-                runs.append(await self._registry.ended(run_id))
+        with suppress(StatewatchError):
+            run_id = None if claim.live else await self._run_id_of(claim)
+            if run_id and not self._registry.get(run_id):
+                runs.append(await self._registry.recorded(run_id))
         return any(run.per_run for run in runs)
 
     async def _named(self, claim: Claim, xid: str | None) -> LiveRun | Run | None:
         """The run that it names, which may have ended. Raises if it must not go unattributed."""
         try:
-            run_id = claim.run_id or await self._run_id_of_trace(claim.trace_id)
+            run_id = await self._run_id_of(claim)
             if run_id is None:
                 return None
             is_local = self._registry.knows(run_id)
             elsewhere = None if is_local else await guests.as_guest(self._context, run_id, xid)
-            if claim.is_tagged and is_made_here(run_id) and not (is_local or elsewhere):
-                # The relay also names the run of a lone call, which may be forgotten by now.
-                with suppress(NotFound):
-                    return await self._registry.ended(run_id)
-                return None
+            is_from_relay = claim.is_tagged or not claim.run_id
+            if is_from_relay and is_made_here(run_id) and not (is_local or elsewhere):
+                return await self._ended_or_lone_call(run_id)
             return elsewhere or await self._registry.find_or_open(run_id, claim.workflow)
         except Unavailable:
             # Where nothing is enforced, the ledger's trouble must not become the application's.
@@ -81,17 +82,30 @@ class Writes:
                 raise
             return None
 
-    async def _run_id_of_trace(self, trace_id: str | None) -> str | None:
+    async def _ended_or_lone_call(self, run_id: str) -> LiveRun | Run | None:
+        """The relay also names the run of a lone call, which may be elsewhere or forgotten."""
+        with suppress(NotFound):
+            run = await self._registry.recorded(run_id)
+            if run.ending:
+                return run
+            if run.is_whole_job:
+                raise Conflict(f"Run {run_id} belongs to another sidecar.")
+        workflow = await guests.workflow_of_lone_call(self._context, run_id)
+        return self._lone_write(workflow) if workflow else None
+
+    async def _run_id_of(self, claim: Claim) -> str | None:
         """The ledger knows best, since another sidecar's run may have entered the trace since."""
-        sharing, shared = self._context.sharing, None
-        if trace_id and sharing and self._attribution.tags_count:
-            shared = await sharing.run_id_of_trace(trace_id)
+        if claim.run_id:
+            return claim.run_id
+        trace_id, shared = claim.trace_id, None
+        if trace_id and self._attribution.tags_count:
+            shared = await guests.run_id_of_trace(self._context, trace_id)
         return shared or self._attribution.run_id_of_trace(trace_id)
 
-    def _lone_write(self) -> LiveRun:
+    def _lone_write(self, workflow: str = UNATTRIBUTED) -> LiveRun:
         context = self._context
-        run = Run(new_id("r"), context.settings.agent, UNATTRIBUTED, "transaction")
-        return context.bring_to_life(run, context.policies.for_workflow(UNATTRIBUTED))
+        run = Run(new_id("r"), context.settings.agent, workflow, "transaction")
+        return context.bring_to_life(run, context.policies.for_workflow(workflow))
 
     def _needs_a_run(self, live: LiveRun) -> str | None:
         """Why a write that names no run, or comes from a call that names none, is refused."""

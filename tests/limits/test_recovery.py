@@ -167,7 +167,6 @@ def test_a_run_belongs_to_one_sidecar(sidecar, other):
         (client := Mcp(sidecar, "tools")).post(client.calling("say", run, text="hello")),
     ]
     assert [answer.status_code for answer in answers] == [409] * len(answers)
-    assert "another sidecar" in refused(write, sidecar, run)
     write(other, run)
     judged = other.finish(run)
     assert (judged["verdict"], saved(sidecar, run)) == ("pass", 1)

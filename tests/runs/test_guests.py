@@ -1,13 +1,16 @@
 """A run's write is judged by its policies and is in its verdict, whichever gate it passes."""
 
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
 
+from tests.instrument.support import PROGRAMS, instrumented
+from tests.mcp.support import Mcp
 from tests.runs import bank
-from tests.runs.bank import SCHEMA, add, balances, finish_call, start_call
+from tests.runs.bank import add, balances, finish_call, start_call
 from tests.support.sidecar import eventually
 
 POLICIES = f"""{bank.POLICIES}---
@@ -31,8 +34,19 @@ mode: enforce
 require:
   - name: during-work
     table: accounts
-    check: exists (select from run.calls where tool = 'work')
+    check: exists (select from run.calls where tool = 'work' and not is_error)
+---
+name: approved
+workflows: [approved]
+mode: enforce
+approve: [{{name: large, table: accounts, where: new.balance > 200}}]
+---
+name: by-view
+workflows: [by_view]
+mode: enforce
+require: [{{name: solvent, table: accounts, check: (select total from totals) > 0}}]
 """
+SCHEMA = f"{bank.SCHEMA} create view totals as select sum(balance) as total from accounts;"
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +64,18 @@ def owner(pair):
 @pytest.fixture
 def guest(pair):
     return pair[1]
+
+
+@pytest.fixture(scope="module")
+def serial_pair(make_module_app, serve_module):
+    app = make_module_app(SCHEMA)
+    return [serve_module(app, POLICIES) for _ in range(2)]
+
+
+def as_instrumented(sidecar, run, statement):
+    with sidecar.connect() as connection:
+        key = connection.info.parameter_status("statewatch.gate")
+        connection.execute(f"{statement}\n/*statewatch='{key}',run='{run}'*/")
 
 
 def ending_at(balance):
@@ -79,8 +105,9 @@ def test_the_runs_own_policies_refuse_and_the_owner_hears_of_it(owner, guest):
     run = owner.open("enforced")
     call = start_call(owner, run)
     assert "cap" in add(guest, 1, 60, tag=call["traceparent"])
-    finish_call(owner, run, call)
+    assert "Rule cap" in finish_call(owner, run, call)["refusal"]
     judged = owner.finish(run)
+    assert judged["calls"][0]["outcome"] == "blocked"
     assert (rulings(judged), judged["decisions"][0]["call"]) == (["blocked"], call["id"])
     assert "has ended" in add(guest, 1, 1, tag=call["traceparent"])
     assert balances(owner) == [100] * 4
@@ -150,12 +177,31 @@ def test_two_open_runs_never_share_a_trace(owner, guest):
     assert len(traces) == 3
 
 
-def test_a_held_run_refuses_a_write_at_another_gate(owner, guest):
-    run = owner.open("held")
+@pytest.mark.parametrize(
+    ("asked", "verdict"),
+    [({}, "pass"), ({"expect": ending_at(101)}, "error"), ({"rehearse": True}, "error")],
+)
+def test_a_held_run_refuses_a_write_at_another_gate(owner, guest, asked, verdict):
+    run = owner.open("held", **asked)
     call = start_call(owner, run)
     assert "held in one transaction" in add(guest, 1, 1, tag=call["traceparent"])
-    finish_call(owner, run, call)
-    owner.finish(run)
+    assert "held in one transaction" in finish_call(owner, run, call)["refusal"]
+    assert add(owner, 2, 0, run) is None
+    judged = owner.finish(run)
+    assert (judged["verdict"], rulings(judged)[0], balances(owner)[0]) == (verdict, "blocked", 100)
+
+
+@pytest.mark.parametrize("attribution", ["serial", pytest.param("tagged", marks=pytest.mark.long)])
+def test_a_call_that_names_no_run_keeps_its_policies_at_another_gate(
+    owner, guest, serve, attribution
+):
+    tools = instrumented(sys.executable, PROGRAMS / "tools.py")
+    command = ["env", f"DATABASE_URL={guest.gate_url}", *tools]
+    servers = {"desk": {"command": command, "workflow": "enforced"}}
+    client = Mcp(serve(owner.app, POLICIES, attribution=attribution, mcp=servers), "desk")
+    for balance in (999, 101, 998):
+        client.call("sql", text=f"update accounts set balance = {balance} where id = 1")
+        assert balances(owner)[0] == (100 if balance == 999 else 101)
 
 
 def test_a_trace_of_no_run_is_nobodys(guest, owner):
@@ -173,7 +219,78 @@ def test_what_is_redacted_is_never_taken_for_right(owner, guest, serve):
 
 def test_a_guests_write_is_in_the_verdict_of_a_run_whose_owner_died(owner, guest, serve):
     doomed = serve(owner.app, POLICIES, attribution="tagged", limits={"lease_seconds": 2})
-    run = doomed.open("observed", expect=ending_at(101))
-    assert add(guest, 1, 1, run) is None
+    run, chat = doomed.open("observed", expect=ending_at(101)), doomed.open("observed")
+    assert (add(guest, 1, 1, run), add(guest, 2, 1, chat)) == (None, None)
+    doomed.http.patch(f"/v1/runs/{chat}", json={"intents": [{"workflow": "right_tool"}]})
     doomed.process.kill()
     assert eventually(lambda: guest.get(run).get("verdict")) == "pass"
+    assert eventually(lambda: guest.get(chat).get("verdict")) == "fail"
+
+
+def test_what_a_guest_judged_by_an_intent_is_not_doubted_afterwards(owner, guest):
+    run = owner.open("observed")
+    owner.http.patch(f"/v1/runs/{run}", json={"intents": [{"workflow": "by_view"}]})
+    assert add(guest, 1, 1, run) is None
+    assert owner.finish(run)["errors"] == []
+
+
+def test_a_guest_knows_at_once_that_a_call_has_failed(owner, guest):
+    run = owner.open("right_tool")
+    with guest.connect(run) as connection:
+        for _ in range(3):
+            call = start_call(owner, run)
+            owner.post(f"/v1/runs/{run}/calls/{call['id']}/finish", is_error=True)
+            with pytest.raises(psycopg.errors.CheckViolation, match="during-work"):
+                connection.execute("update accounts set balance = 1 where id = 1")
+
+
+def test_the_agent_hears_that_a_write_at_another_gate_waits_for_approval(owner, guest):
+    run = owner.open("approved")
+    call = start_call(owner, run)
+    assert "held for approval" in add(guest, 1, 500, tag=call["traceparent"])
+    finished = finish_call(owner, run, call)
+    assert (finished["outcome"], "held for approval" in finished["refusal"]) == ("held", True)
+
+
+def test_serial_sidecars_share_their_runs_once_one_is_asked(serial_pair):
+    owner, guest = serial_pair
+    shared = "select count(*) from statewatch.shared_runs"
+    alone = owner.open("enforced")
+    finish_call(owner, alone, call := start_call(owner, alone))
+    assert (add(owner, 1, 1, alone), owner.finish(alone)["verdict"]) == (None, "pass")
+    assert owner.app.sql(shared) == [(0,)]
+
+    # Its call began before anyone asked, and the guest has a run of its own at work.
+    run, bystander = owner.open("right_tool", expect=[]), guest.open("observed", expect=[])
+    call, other_call = start_call(owner, run), start_call(guest, bystander)
+    as_instrumented(guest, run, "update accounts set balance = 7 where id = 2")
+    finish_call(owner, run, call)
+    finish_call(guest, bystander, other_call)
+    assert [finding["kind"] for finding in owner.finish(run)["findings"]] == ["extra"]
+    assert guest.finish(bystander)["verdict"] == "pass"
+
+    run = owner.open("enforced")
+    call = start_call(owner, run)
+    with pytest.raises(psycopg.errors.CheckViolation, match="cap"):
+        as_instrumented(guest, run, "update accounts set balance = 999 where id = 2")
+    assert "Rule cap" in finish_call(owner, run, call)["refusal"]
+    assert owner.app.sql("select from statewatch.shared_traces") == []
+
+
+def test_a_guest_without_the_ledger_saves_nothing_that_a_run_would_miss(owner, serve):
+    lenient = serve(owner.app, attribution="tagged")
+    run, rehearsal = owner.open("observed", expect=[]), owner.open("observed", rehearse=True)
+    call = start_call(owner, run)
+    with psycopg.connect(owner.app.superuser_url, autocommit=True) as admin:
+        admin.execute(
+            "revoke select on statewatch.shared_traces, statewatch.sidecars from statewatch_ledger"
+        )
+        try:
+            for naming in [{"run": run}, {"run": rehearsal}, {"tag": call["traceparent"]}]:
+                assert "another sidecar" in add(lenient, 1, 1, **naming)
+            assert add(lenient, 2, 1) is None
+        finally:
+            admin.execute(
+                "grant select on statewatch.shared_traces, statewatch.sidecars to statewatch_ledger"
+            )
+    assert balances(owner) == [100, 101, 100, 100]
