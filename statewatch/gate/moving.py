@@ -98,6 +98,8 @@ class Mover:
 
     def _run_has_changed(self) -> bool:
         claim = self._tx.progress.claim
+        if claim.writers and claim.run_id != claim.writers[0]:  # neither need be open here
+            return True
         return self._attribution.place_anew(claim) is not claim.live
 
     def _obstacle(self, statement: ClientStatement, isolation: str | None = None) -> str | None:

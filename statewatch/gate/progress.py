@@ -73,8 +73,6 @@ class Progress:
         claim.is_tagged = True
         if claim.run_id and not self.follows_tags:  # its connection or a SET LOCAL has named it
             return
-        if claim.run_id and self.must_judge and not claim.live:  # nothing else recalls whose it is
-            return
         if tag.run_id or self.follows_tags:
             claim.run_id, claim.trace_id = tag.run_id, tag.trace_id
             self.follows_tags = tag.run_id is not None
@@ -89,7 +87,7 @@ class Progress:
     def acquit(self) -> None:
         """The server says that it has written nothing, so it is nobody's yet."""
         self.writing.on(Event.WROTE_NOTHING)
-        self.claim.live, self.claim.rivals = None, ()
+        self.claim.live, self.claim.rivals, self.claim.writers = None, (), ()
         self.may_have_run_code = False
         self.fingerprints.clear()
 

@@ -26,6 +26,8 @@ class Claim:
     live: LiveRun | None = None
     # The run that it names: in its connection's options or, if tags count, in a tag.
     run_id: str | None = None
+    # The runs that it named at its statements that may have written, in their order.
+    writers: tuple[str, ...] = ()
     # The workflow of the run that `run_id` opens, if nobody has opened it.
     workflow: str | None = None
     # The trace that its SQL is tagged with.
@@ -76,6 +78,8 @@ class Attribution:
     def pin(self, claim: Claim, visited: LiveRun | None) -> None:
         """At each statement of a transaction that may write."""
         is_first = claim.live is None
+        if claim.run_id and claim.run_id not in claim.writers:
+            claim.writers += (claim.run_id,)
         claim.live = claim.live or visited or self.place_anew(claim)
         if claim.run_id or self.tags_count or claim.is_tagged:
             named = self._registry.get(claim.run_id or "")

@@ -8,6 +8,7 @@ what guests have recorded before it judges anything, and closes the line before 
 That costs the owner round trips, so under serial attribution it begins when a guest first asks.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -183,6 +184,7 @@ def _takes_guests(context: Context, live: LiveRun) -> bool:
 def _take_in(context: Context, live: LiveRun, stored: Run, intent_lists: int) -> None:
     run, known = live.run, {decision.id for decision in live.run.decisions}
     calls = {call.id: call for call in run.calls}
+    live.last_active = time.monotonic()
     live.errors += [error for error in stored.errors if error not in live.errors]
     for found in stored.decisions:
         if found.by_guest and found.id not in known:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from statewatch.core.errors import Unavailable
 from statewatch.core.model import Unjudged
+from statewatch.runs import guests
 from statewatch.runs.live import LiveRun, Phase
 from statewatch.runs.orphans import end_orphan
 from statewatch.runs.service import Runs
@@ -24,8 +25,11 @@ async def end_quiet_runs(runs: Runs) -> None:
                 runs.calls.finish(
                     call, is_error=True, error=error, outcome="transient", unanswered=True
                 )
-        is_idle = time.monotonic() - live.last_active > limits.idle_seconds
-        if is_idle and not live.busy and not _is_settling(live):
+    quiet = [live for live in runs.registry.all() if _is_quiet(live, limits.idle_seconds)]
+    # They may have been writing through other gates.
+    await asyncio.gather(*(guests.catch_up(runs.context, live) for live in quiet))
+    for live in quiet:
+        if _is_quiet(live, limits.idle_seconds):
             runs.conclusions.end(live, "abandoned" if live.run.origin == "api" else "idle")
 
 
@@ -55,6 +59,11 @@ async def drain(runs: Runs) -> None:
     endings = [live.conclusion for live in runs.registry.all() if live.conclusion]
     if endings:  # what an outage keeps from ending in time, the next sidecar ends from the ledger
         await asyncio.wait(endings, timeout=runs.context.settings.limits.judge_seconds + 5)
+
+
+def _is_quiet(live: LiveRun, idle_seconds: float) -> bool:
+    is_idle = time.monotonic() - live.last_active > idle_seconds
+    return is_idle and live.is_open and not live.busy and not _is_settling(live)
 
 
 def _is_settling(live: LiveRun) -> bool:

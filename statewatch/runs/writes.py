@@ -12,6 +12,8 @@ from statewatch.runs.live import LiveRun
 from statewatch.runs.opening import holding_policy
 from statewatch.runs.registry import Registry
 
+_SEVERAL_RUNS = "It has writes of several runs. End each request's transaction."
+
 
 class Destination(NamedTuple):
     live: LiveRun  # an open run, or else one that is made for this write alone
@@ -25,6 +27,9 @@ class Writes:
     async def destination(
         self, claim: Claim, *, in_held_run: bool, xid: str | None = None
     ) -> Destination:
+        # Runs that are open here can be told of the doubt. Any other would miss its write.
+        if len(claim.writers) > 1 and not all(map(self._registry.get, claim.writers)):
+            return Destination(self._lone_write(), _SEVERAL_RUNS)
         try:
             found = claim.live or await self._named(claim, xid)
         except StatewatchError as error:
@@ -95,8 +100,8 @@ class Writes:
 
     async def _run_id_of(self, claim: Claim) -> str | None:
         """The ledger knows best, since another sidecar's run may have entered the trace since."""
-        if claim.run_id:
-            return claim.run_id
+        if claim.writers or claim.run_id:
+            return claim.writers[0] if claim.writers else claim.run_id
         trace_id, shared = claim.trace_id, None
         if trace_id and self._attribution.tags_count:
             shared = await guests.run_id_of_trace(self._context, trace_id)

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -46,7 +47,10 @@ workflows: [by_view]
 mode: enforce
 require: [{{name: solvent, table: accounts, check: (select total from totals) > 0}}]
 """
-SCHEMA = f"{bank.SCHEMA} create view totals as select sum(balance) as total from accounts;"
+SCHEMA = f"""{bank.SCHEMA}
+create view totals as select sum(balance) as total from accounts;
+create function may_write() returns int language plpgsql as 'begin return 1; end';
+"""
 
 
 @pytest.fixture(scope="module")
@@ -72,10 +76,15 @@ def serial_pair(make_module_app, serve_module):
     return [serve_module(app, POLICIES) for _ in range(2)]
 
 
+def send_tagged(connection, run, statement):
+    """As `statewatch instrument` does."""
+    key, name = connection.info.parameter_status("statewatch.gate"), f",run='{run}'" if run else ""
+    connection.execute(f"{statement}\n/*statewatch='{key}'{name}*/")
+
+
 def as_instrumented(sidecar, run, statement):
     with sidecar.connect() as connection:
-        key = connection.info.parameter_status("statewatch.gate")
-        connection.execute(f"{statement}\n/*statewatch='{key}',run='{run}'*/")
+        send_tagged(connection, run, statement)
 
 
 def ending_at(balance):
@@ -198,10 +207,15 @@ def test_a_call_that_names_no_run_keeps_its_policies_at_another_gate(
     tools = instrumented(sys.executable, PROGRAMS / "tools.py")
     command = ["env", f"DATABASE_URL={guest.gate_url}", *tools]
     servers = {"desk": {"command": command, "workflow": "enforced"}}
-    client = Mcp(serve(owner.app, POLICIES, attribution=attribution, mcp=servers), "desk")
+    relay = serve(owner.app, POLICIES, attribution=attribution, mcp=servers)
+    client = Mcp(relay, "desk")
     for balance in (999, 101, 998):
         client.call("sql", text=f"update accounts set balance = {balance} where id = 1")
         assert balances(owner)[0] == (100 if balance == 999 else 101)
+    run = relay.open("observed")
+    client.call("sql", run, text="update accounts set balance = 1 where id = 2")
+    judged = relay.finish(run)
+    assert (len(judged["changes"]), judged["warnings"]) == (1, [])
 
 
 def test_a_trace_of_no_run_is_nobodys(guest, owner):
@@ -252,6 +266,28 @@ def test_the_agent_hears_that_a_write_at_another_gate_waits_for_approval(owner, 
     assert (finished["outcome"], "held for approval" in finished["refusal"]) == ("held", True)
 
 
+@pytest.mark.parametrize("writer", ["owner", "guest", "a person"])
+def test_a_transaction_that_has_only_read_for_one_run_is_the_next_writers(owner, guest, writer):
+    home = {"owner": owner, "guest": guest}.get(writer)
+    reader, run = owner.open("observed", expect=[]), home and home.open("observed", expect=[])
+    with guest.connect(autocommit=False) as connection:
+        send_tagged(connection, reader, "select may_write()")
+        send_tagged(connection, run, "update accounts set balance = 7 where id = 1")
+    assert (owner.finish(reader)["verdict"], balances(owner)[0]) == ("pass", 7)
+    assert home is None or home.finish(run)["verdict"] == "fail"
+
+
+@pytest.mark.parametrize("homes", [(0, 0), (0, 1), (1, 0)])
+def test_a_transaction_with_writes_of_two_runs_is_refused(pair, owner, homes):
+    runs = [pair[home].open("observed") for home in homes]
+    with pair[1].connect(autocommit=False) as connection:
+        for account, run in enumerate(runs, 1):
+            send_tagged(connection, run, f"update accounts set balance = 7 where id = {account}")
+        with pytest.raises(psycopg.errors.CheckViolation, match="several runs"):
+            connection.commit()
+    assert balances(owner) == [100] * 4
+
+
 def test_serial_sidecars_share_their_runs_once_one_is_asked(serial_pair):
     owner, guest = serial_pair
     shared = "select count(*) from statewatch.shared_runs"
@@ -275,6 +311,29 @@ def test_serial_sidecars_share_their_runs_once_one_is_asked(serial_pair):
         as_instrumented(guest, run, "update accounts set balance = 999 where id = 2")
     assert "Rule cap" in finish_call(owner, run, call)["refusal"]
     assert owner.app.sql("select from statewatch.shared_traces") == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("head_start", [0.05, 0.3, 0.45, 0.6])
+def test_a_write_that_races_finish_while_its_owner_is_asked(owner, guest, serve, head_start):
+    serial = serve(owner.app, POLICIES)
+    run = serial.open("enforced")
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(add, guest, 1, 1, run)
+        time.sleep(head_start)
+        judged = serial.finish(run)
+    assert len(judged["changes"]) == balances(owner)[0] - 100 == (writing.result() is None)
+
+
+@pytest.mark.long
+def test_a_run_that_writes_only_through_another_gate_is_not_idle(owner, guest, serve):
+    hasty = serve(owner.app, POLICIES, attribution="tagged", limits={"idle_seconds": 1.5})
+    run = hasty.open("enforced")
+    for _ in range(10):
+        assert add(guest, 1, 1, run) is None
+        time.sleep(0.3)
+    assert eventually(lambda: hasty.get(run).get("ending")) == "abandoned"
+    assert len(hasty.get(run)["decisions"]) == 10
 
 
 def test_a_guest_without_the_ledger_saves_nothing_that_a_run_would_miss(owner, serve):

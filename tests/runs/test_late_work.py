@@ -73,6 +73,8 @@ def test_a_rehearsals_late_write_to_an_excluded_table_is_refused(make_app, serve
     app.sql(f"grant insert on outbox to {app.role}")
     bank, queue = serve(app, POLICIES), "insert into outbox values (1)"
     run, refused = bank.open("observed", rehearse=True), psycopg.errors.CheckViolation
+    with serve(app).connect(run) as elsewhere, pytest.raises(refused, match="held in one"):
+        elsewhere.execute(queue)
     with bank.connect() as pooled, bank.connect(run) as named:
         with unanswered(bank, run), pytest.raises(refused, match="ended"):
             pooled.execute(queue)
