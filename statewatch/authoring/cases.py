@@ -13,9 +13,9 @@ from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Fiel
 from statewatch.core import yamlfile
 from statewatch.core.errors import BadInput
 from statewatch.core.model import Kind, Ruling, Verdict
-from statewatch.core.records import Op
+from statewatch.core.records import Op, Upkeep
 from statewatch.core.yamlfile import Mistakes, YamlDocument, as_json, suggestion
-from statewatch.policy import PolicySet, load_policies
+from statewatch.policy import PolicySet, load_policies, parse_policies
 from statewatch.policy.building import policy_from_request
 from statewatch.policy.loading import is_test_file, policy_files, survey
 from statewatch.policy.rules import CLOSED_WORLD
@@ -127,6 +127,15 @@ class Case(Start):
         return [intents for intents in stated if intents is not None]
 
 
+class RecordedTable(_Shape):
+    name: Text
+    in_schema: Text = Field("public", alias="schema")
+    columns: Pairs[Text] = {}  # each one's type, as `pg_type` names it
+    key: Names = []
+    generated: Names = []
+    upkeep: Pairs[Upkeep] = {}
+
+
 class CaseFile(Start):
     policy: Names = []
     judged_by: Names | None = None  # the names of policies in this file's folder
@@ -134,6 +143,9 @@ class CaseFile(Start):
     schemas: Names = ["public"]
     probed: Names = []  # tables of the schema that stand for those of a probe
     cases: list[Case] = Field(min_length=1)
+    # These stand in where the folder has no policy, and where there is no table.
+    recorded_policies: Entries[Text] = []
+    recorded_tables: list[RecordedTable] | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +154,7 @@ class Suite:
     spec: CaseFile
     policies: PolicySet
     schema_path: Path | None
+    has_recorded_policies: bool = False  # in the place of files
 
     def workflow_of(self, case: Case) -> str:
         if not (case.workflow or self.spec.workflow) and case.intent_lists:
@@ -203,19 +216,27 @@ def _read_suites(path: Path) -> Iterator[Suite]:
         spec = document.validate(CaseFile)
         beside = [file for file in _with_stem(path.parent, _stem(path)) if not is_test_file(file)]
         policy_paths = [path.parent / name for name in spec.policy] or beside
-        if spec.judged_by and not spec.policy:
+        is_alone = bool(spec.recorded_policies) and not policy_files([*policy_paths, path.parent])
+        if spec.judged_by and not (spec.policy or is_alone):
             policy_paths = _files_with(spec.judged_by, beside, path.parent, document)
         if not policy_paths and spec.judged_by is None:
             problem = f"there is no {_stem(path)}.yaml beside it; name its policy with `policy:`"
             raise Mistakes([f"{document.where()}: {problem}"])
         schema_path = path.parent / (spec.schema_file or "schema.sql")
         has_schema = spec.schema_file or schema_path.exists()
-        suite = Suite(
-            document, spec, load_policies(policy_paths), schema_path if has_schema else None
-        )
+        policies = _recorded_policies(spec, document) if is_alone else load_policies(policy_paths)
+        suite = Suite(document, spec, policies, schema_path if has_schema else None, is_alone)
         if mistakes := list(_mistakes(suite)):
             raise Mistakes(mistakes)
         yield suite
+
+
+def _recorded_policies(spec: CaseFile, document: YamlDocument) -> PolicySet:
+    try:
+        return parse_policies(spec.recorded_policies)
+    except Mistakes as error:
+        where = document.where("recorded_policies")
+        raise Mistakes([f"{where}: {line}" for line in error.lines]) from None
 
 
 def _files_with(

@@ -102,6 +102,7 @@ async def _run_case(bench: Workbench, suite: Suite, number: int) -> Document:
         "where": where,
         "verdict": run.verdict,
         "decisions": [decision.decision for decision in run.decisions],
+        "stand_ins": ["policies"] * suite.has_recorded_policies + ["tables"] * bench.has_stand_ins,
         "problems": list(dict.fromkeys(problems)),
         "findings": [finding_document(finding) for finding in findings],
         "approvals": [{"policy": need.policy, "rule": need.rule} for need in needs],

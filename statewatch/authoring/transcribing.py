@@ -6,10 +6,13 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
+from psycopg.conninfo import make_conninfo
+
 from statewatch.authoring.lacks import tables_read, unsure_rules
 from statewatch.authoring.scripting import CaseScript, row_values
+from statewatch.authoring.stand_ins import table_document, tables_for
 from statewatch.authoring.surroundings import Surroundings, read_surroundings
-from statewatch.authoring.yamltext import YamlBlock, block_lines, escaped
+from statewatch.authoring.yamltext import YamlBlock, YamlLines, block_lines, escaped
 from statewatch.core.documents import Document
 from statewatch.core.errors import Conflict, NotFound
 from statewatch.core.model import Finding, Run
@@ -65,7 +68,10 @@ def transcribe(
         case["reply"] = run.reply
     case |= _due(run, unsure)
     written = [change.table for decision in run.decisions for change in decision.changes]
-    file = _file(list(texts), [*written, *around.rows], case)
+    info = connection.info
+    url = database or make_conninfo(info.dsn, password=info.password or None)
+    tables = asyncio.run(tables_for(url, [*written, *around.rows], rules))
+    file = _file(texts, tables, case)
     return PrintedCase(file, list(_notes(run, file, unsure, around)))
 
 
@@ -122,13 +128,15 @@ def _due(run: Run, unsure: Mapping[str, str]) -> YamlBlock:
     return due
 
 
-def _file(policies: list[str], tables: list[Table], case: YamlBlock) -> YamlBlock:
-    file = YamlBlock(judged_by=policies)
+def _file(policies: Mapping[str, str], tables: list[Table], case: YamlBlock) -> YamlBlock:
+    file = YamlBlock(judged_by=list(policies))
     if schemas := {table.schema for table in tables if not table.virtual} - {"public"}:
         file["schemas"] = ["public", *sorted(schemas)]
     if probed := {table.name for table in tables if table.virtual}:
         file["probed"] = sorted(probed)
     file["cases"] = [case]
+    file["recorded_tables"] = [table_document(table) for table in tables]
+    file["recorded_policies"] = [*map(YamlLines, policies.values())]
     return file
 
 
@@ -137,7 +145,8 @@ def _notes(
 ) -> Iterator[str]:
     yield (
         f"Run {run.id} as the ledger has it; its verdict was {run.verdict}. Save this as "
-        "NAME_test.yaml in the folder with its policies and schema.sql."
+        "NAME_test.yaml in the folder with its policies and schema.sql. Where those are missing, "
+        "the copies at its end stand in."
     )
     mistaken = run.resolution.mistaken if run.resolution else ()
     if mistaken:

@@ -8,6 +8,7 @@ from typing import Any
 import psycopg
 from psycopg import errors, sql
 
+from statewatch.authoring import stand_ins
 from statewatch.authoring.cases import Case, CaseChange, Start, Suite
 from statewatch.authoring.recorded_rows import RowWriter, clear_obstacles
 from statewatch.core.errors import BadInput
@@ -46,7 +47,12 @@ end $$
 
 
 class Workbench:
-    def __init__(self, connection: Connection, suite: Suite, catalog: Catalog) -> None:
+    def __init__(
+        self, connection: Connection, suite: Suite, catalog: Catalog, *, has_stand_ins: bool
+    ) -> None:
+        self.has_stand_ins, self._tables = has_stand_ins, catalog.tables  # as rows are written
+        if has_stand_ins:
+            catalog = stand_ins.with_traits(catalog, suite.spec.recorded_tables or ())
         self.catalog = catalog
         self.reader = ConnectionReader(connection, catalog.schemas)
         self.capture = ScratchCapture(connection, catalog)
@@ -94,7 +100,8 @@ class Workbench:
         """The database may have the run's rows already, as they were before it or after."""
         changes = [each for call in case.calls for made in call.commits for each in made.changes]
         rows = [(name, row) for name, given in case.given.items() for row in given]
-        rows += [(each.table, each.key | each.values) for each in changes if each.op == "insert"]
+        arriving = [c for c in changes if c.op == "insert" or c.key.keys() & c.values.keys()]
+        rows += [(each.table, each.key | each.values) for each in arriving]
         names = {*case.given, *(each.table for each in changes)}
         try:
             await clear_obstacles(
@@ -106,9 +113,7 @@ class Workbench:
             raise BadInput(f"{where}: cannot make way for its rows: {reason(error)}") from None
 
     def _writer(self, name: str, columns: Iterable[str], where: str) -> RowWriter:
-        table = self.catalog.tables.get(name) or self.catalog.tables.get(
-            name.removeprefix("public.")
-        )
+        table = self._tables.get(name) or self._tables.get(name.removeprefix("public."))
         if table is None:
             raise BadInput(
                 f"{where}: there is no table `{name}`{suggestion(name, self.catalog.tables)}"
@@ -135,16 +140,16 @@ async def open_workbench(connection: Connection, suite: Suite) -> AsyncIterator[
     schemas = suite.spec.schemas
     async with connection.transaction(force_rollback=True):
         await _create_tables(connection, suite)
+        has_stand_ins = await _create_stand_ins(connection, suite)
         # After the schema, since a dump changes settings.
         await connection.execute(
             "reset all; set local timezone = 'UTC'; set local lock_timeout = '5s'"
         )
         path = (await read_dialect(connection, [*schemas, _PROBED])).search_path.decode()
         await connection.execute("select set_config('search_path', %s, true)", [path])
-        bench = Workbench(
-            connection, suite, _with_probes(suite, await read_catalog(connection, schemas))
-        )
-        if not bench.catalog.tables:
+        catalog = _with_probes(suite, await read_catalog(connection, schemas))
+        bench = Workbench(connection, suite, catalog, has_stand_ins=has_stand_ins)
+        if not (catalog.tables or has_stand_ins):
             raise BadInput(
                 f"{suite.document.where()}: there are no tables in {', '.join(schemas)}. Create "
                 "them in a schema.sql beside this file, or pass --database."
@@ -197,6 +202,17 @@ async def _create_tables(connection: Connection, suite: Suite) -> None:
             position = error.diag.internal_position if error.diag.internal_query == text else None
             line = f":{text.count(chr(10), 0, int(position) - 1) + 1}" if position else ""
             raise BadInput(f"{suite.schema_path}{line}: {reason(error)}") from None
+
+
+async def _create_stand_ins(connection: Connection, suite: Suite) -> bool:
+    spec = suite.spec
+    if spec.recorded_tables is None or (await read_catalog(connection, spec.schemas)).tables:
+        return False
+    try:
+        await stand_ins.create(connection, spec.recorded_tables)
+    except psycopg.Error as error:
+        raise BadInput(f"{suite.document.where('recorded_tables')}: {reason(error)}") from None
+    return True
 
 
 async def _execute(connection: Connection, text: str) -> None:

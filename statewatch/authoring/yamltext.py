@@ -14,6 +14,10 @@ class YamlBlock(dict[str, Any]):
     """A mapping that is written a key to a line. Any other takes one line."""
 
 
+class YamlLines(str):
+    """A text in a list, which keeps its lines if they need no escapes."""
+
+
 def block_lines(block: YamlBlock) -> Iterator[str]:
     for key, value in block.items():
         if isinstance(value, YamlBlock) and value:
@@ -25,8 +29,18 @@ def block_lines(block: YamlBlock) -> Iterator[str]:
                 first, *rest = block_lines(item) if isinstance(item, YamlBlock) else [inline(item)]
                 yield f"  - {first}"
                 yield from (f"    {line}" for line in rest)
+        elif isinstance(value, list) and value and all(isinstance(v, YamlLines) for v in value):
+            yield f"{inline(key)}:"
+            yield from (line for text in value for line in _text_item(text))
         else:
             yield f"{inline(key)}: {inline(value)}"
+
+
+def _text_item(text: str) -> list[str]:
+    lines = text.strip("\n").split("\n")
+    if lines[0].startswith(" ") or not all(line.isprintable() for line in lines):
+        return [f"  - {inline(text)}"]
+    return ["  - |", *(line and f"    {line}" for line in lines)]
 
 
 def inline(value: Any) -> str:

@@ -7,6 +7,10 @@ from statewatch.core.documents import Document
 
 _RUNS_SHOWN = 30
 _FINDINGS_SHOWN = 3
+_STAND_INS = {
+    "policies": "the folder has no policy, so this tests the recorded ones, and not yours",
+    "tables": "there is no schema.sql, so its tables are bare copies, without types or functions",
+}
 
 
 def test_lines(report: Document) -> Iterator[str]:
@@ -14,6 +18,8 @@ def test_lines(report: Document) -> Iterator[str]:
         if case["problems"]:
             yield f"FAIL  {case['where']}: {case['name']}"
             yield from (f"      {problem}" for problem in case["problems"])
+        for kind in case["stand_ins"]:
+            yield f"NOTE  {case['where']}: {_STAND_INS[kind]}"
     if report["untriggered"]:
         yield "No case triggered these rules:"
         yield from (f"  {each['policy']}: {each['rule']}" for each in report["untriggered"])

@@ -1,5 +1,6 @@
 """Live runs, printed by `policy case` and then played by `policy test`."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from benchmarks.player import Options, replay
 from statewatch.authoring.cases import find_suites
 from statewatch.authoring.testing import run_cases
 from statewatch.authoring.transcribing import transcribe
+from statewatch.core.errors import BadInput
 from statewatch.core.yamlfile import as_json, parse_documents
 from statewatch.demo.screen import Screen
 from statewatch.demo.stack import private_stack
@@ -28,6 +30,10 @@ SCHEMA = """
         doubled numeric generated always as (amount * 2) stored,
         pin int, note text, details jsonb, tags text[]
     );
+    create table events (id int, year int, primary key (id, year)) partition by list (year);
+    create table events_1 partition of events for values in (1);
+    create table events_rest partition of events default;
+    insert into events values (1, 1);
     create table log (line text, at point);
     create function log_it() returns trigger language plpgsql
         as $$ begin insert into log values (tg_op, '(1,2)'); return null; end $$;
@@ -78,6 +84,7 @@ def test_awkward_rows_and_texts_and_a_false_alarm(make_app, serve, tmp_path):
         app.sql("update refunds set note = 'by another' where order_id = 1")
         agent.execute("update refunds set amount = 110 where order_id = 1")
         agent.execute("delete from orders where id = 2")
+        agent.execute("update events set year = 2")
         agent.execute("delete from log where line = 'INSERT'")
     live = {finding["rule"] for finding in sidecar.finish(run, reply=NASTY)["findings"]}
     assert live == {"small", "within-total", "polite"}
@@ -95,6 +102,16 @@ def test_awkward_rows_and_texts_and_a_false_alarm(make_app, serve, tmp_path):
     for database in (empty, app.owner_url):  # without the rows, and with them as the run left them
         result = played(folder, [bare, whole], database)[1]
         assert {finding["rule"] for finding in result["findings"]} == live
+    # Without the schema, and without anything.
+    for files, stand_ins in (({"policy": POLICY}, ["tables"]), ({}, ["policies", "tables"])):
+        result = played(write(tmp_path / stand_ins[0], **files), [bare, whole], empty)[1]
+        assert {finding["rule"] for finding in result["findings"]} == live
+        assert result["stand_ins"] == stand_ins
+    said = statewatch("policy", "test", tmp_path / "policies", "--database", empty, check=True)
+    assert "the recorded ones, and not yours" in said.stdout
+    (tmp_path / "policies/other.yaml").write_text(POLICY.replace("name: refunds", "name: renamed"))
+    with pytest.raises(BadInput, match="has the policy `refunds`"):
+        played(tmp_path / "policies", [bare, whole], empty)
     assert app.sql("select count(*) from pg_constraint where contype = 'f'") != [(0,)]
 
     with reading.connect(app.ledger_url) as ledger:
@@ -121,6 +138,14 @@ def test_a_redacted_lone_write_that_was_blocked(make_app, serve, tmp_path):
     folder = write(tmp_path / "pack", schema=SCHEMA, policy=policy)
     [case] = played(folder, [text], make_app(install=False).owner_url)
     assert "small" in {finding["rule"] for finding in case["findings"]}
+
+    sidecar.stop()
+    rule = "{name: brief, at: end, check: 'length(:reply) < 9'}"
+    talking = serve(app, f"{{version: 1, name: talk, require: [{rule}]}}")
+    talking.finish(talking.open(), reply="A")  # it has no table at all
+    text = eventually(lambda: printed(app.ledger_url)[1:])
+    [case] = played(write(tmp_path / "alone"), text, make_app(install=False).owner_url)
+    assert case["stand_ins"] == ["policies", "tables"]
 
 
 @pytest.mark.long
@@ -153,13 +178,14 @@ def test_the_runs_of_a_pack(path, make_app, serve, tmp_path):
             bare.append(transcribe(ledger, run.id).yaml)
             whole.append(transcribe(ledger, run.id, app.owner_url).yaml)
     folder = write(tmp_path / "pack", schema=suite.schema_sql(), policy="\n---\n".join(policies))
-    bodies = [text.partition("\ncases:\n")[2] for text in whole + bare]
+    bodies = [re.search(r"(?s)\ncases:\n(.*?\n)recorded_tables:", t)[1] for t in whole + bare]
     for start in range(0, len(bodies), 16):  # several to a file, since each loads the policies
         together = "".join(bodies[start : start + 16])
         (folder / f"{start:03}_test.yaml").write_text(f"policy: policy.yaml\ncases:\n{together}")
     cases = run_cases([folder], make_app(install=False).owner_url)["cases"]
     assert [(case["where"], case["problems"]) for case in cases if case["problems"]] == []
     assert [case["verdict"] for case in cases[: len(whole)]] == verdicts
+    played(write(tmp_path / "alone"), whole[::20] + bare[::20], make_app(install=False).owner_url)
 
 
 @pytest.mark.long
