@@ -42,7 +42,7 @@ class CrowdedStack(Stack):
         super().__init__(cluster, folder, cleanup)
         self.cluster, self.cleanup, self.pooled = cluster, cleanup, pooled
 
-    def create_database(self, name, schema_sql):
+    def create_database(self, name, schema_sql, capture):
         run_sql(self.cluster.url(), f"create database {name}")
         urls = [self.cluster.url(name, login, PASSWORD) for login in LOGINS]
         self.database = database = DemoDatabase(name, self.cluster.url(name), *urls)
@@ -91,14 +91,14 @@ def outcomes(screen):
 )
 def test_the_story_goes_as_on_a_plain_database(pooled, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(story, "own_the_process", lambda: None)
-    story.run_demo(keep=False)
+    story.run_demo(story.Demo, keep=False)
     plain = outcomes(capsys.readouterr().out)
     assert "REFUSED" in plain
 
     with Cluster({"wal_level": "logical"}) as cluster, ExitStack() as cleanup:
         stack = CrowdedStack(cluster, tmp_path, cleanup, pooled=pooled)
-        monkeypatch.setattr(story, "private_stack", lambda: nullcontext(stack))
-        story.run_demo(keep=False)
+        monkeypatch.setattr(story, "private_stack", lambda capture: nullcontext(stack))
+        story.run_demo(story.Demo, keep=False)
         screen = capsys.readouterr().out
         assert outcomes(screen) == plain, screen
 

@@ -2,7 +2,15 @@ import resource
 
 import pytest
 
+from benchmarks.drill.proxy import Proxy
+
 MEMORY_CAP = 512 << 20
+
+
+@pytest.fixture(scope="module")
+def proxy(cluster):
+    with Proxy(cluster.port) as started:
+        yield started
 
 
 @pytest.fixture(scope="module")

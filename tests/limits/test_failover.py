@@ -5,7 +5,6 @@ import signal
 import psycopg
 import pytest
 
-from benchmarks.drill.proxy import Proxy
 from benchmarks.drill.standby import Standby, promote
 from statewatch.database.cluster import Cluster
 from tests.limits.notes import (
@@ -33,12 +32,6 @@ def cluster():
 @pytest.fixture(scope="module")
 def app(make_module_app):
     return make_module_app(SCHEMA)
-
-
-@pytest.fixture(scope="module")
-def proxy(cluster):
-    with Proxy(cluster.port) as started:
-        yield started
 
 
 @pytest.fixture(scope="module")

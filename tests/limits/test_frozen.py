@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 import psycopg
 import pytest
 
-from benchmarks.drill.proxy import Proxy
 from tests.limits.notes import EACH, SCHEMA, SLOW, WHOLE, is_ready, open_again, refused, write
 from tests.support.sidecar import eventually
 
@@ -20,12 +19,6 @@ TOUCH = "update notes set text = '60' where id = %s"
 @pytest.fixture(scope="module")
 def app(make_module_app):
     return make_module_app(f"{SCHEMA}; insert into notes select generate_series(1, 20)")
-
-
-@pytest.fixture(scope="module")
-def proxy(cluster):
-    with Proxy(cluster.port) as started:
-        yield started
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 import psycopg
 import pytest
 
-from benchmarks.drill.proxy import Proxy
 from statewatch.database.cluster import Cluster
 from tests.limits.notes import (
     EACH,
@@ -38,12 +37,6 @@ def cluster():
 @pytest.fixture(scope="module")
 def app(make_module_app):
     return make_module_app(SCHEMA)
-
-
-@pytest.fixture(scope="module")
-def proxy(cluster):
-    with Proxy(cluster.port) as started:
-        yield started
 
 
 @pytest.fixture(scope="module")

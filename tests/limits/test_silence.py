@@ -25,12 +25,6 @@ def app(make_module_app):
 
 
 @pytest.fixture(scope="module")
-def proxy(cluster):
-    with Proxy(cluster.port) as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
 def sidecar(app, proxy, serve_module):
     urls = {"database": proxy.instead_of(app.agent_url), "ledger": proxy.instead_of(app.ledger_url)}
     return serve_module(app, LIVE, WHOLE, limits={"lease_seconds": 10}, **urls)
