@@ -84,7 +84,8 @@ def _never_unseen(context: Context) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:
-        if context.sharing and context.sharing.has_peers:
+        is_emergency = context.settings.mode == "observe"  # then nothing is to be refused
+        if context.sharing and context.sharing.has_peers and not is_emergency:
             why = f"It may belong to a run of another sidecar, which cannot be read now. {error}"
             raise Conflict(why) from error
         raise

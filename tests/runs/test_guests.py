@@ -338,6 +338,7 @@ def test_a_run_that_writes_only_through_another_gate_is_not_idle(owner, guest, s
 
 def test_a_guest_without_the_ledger_saves_nothing_that_a_run_would_miss(owner, serve):
     lenient = serve(owner.app, attribution="tagged")
+    switched_off = serve(owner.app, attribution="tagged", mode="observe")
     run, rehearsal = owner.open("observed", expect=[]), owner.open("observed", rehearse=True)
     call = start_call(owner, run)
     with psycopg.connect(owner.app.superuser_url, autocommit=True) as admin:
@@ -348,8 +349,9 @@ def test_a_guest_without_the_ledger_saves_nothing_that_a_run_would_miss(owner, s
             for naming in [{"run": run}, {"run": rehearsal}, {"tag": call["traceparent"]}]:
                 assert "another sidecar" in add(lenient, 1, 1, **naming)
             assert add(lenient, 2, 1) is None
+            assert add(switched_off, 3, 1, tag=call["traceparent"]) is None
         finally:
             admin.execute(
                 "grant select on statewatch.shared_traces, statewatch.sidecars to statewatch_ledger"
             )
-    assert balances(owner) == [100, 101, 100, 100]
+    assert balances(owner) == [100, 101, 101, 100]
