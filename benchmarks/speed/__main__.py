@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(known)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
-        "--seconds", type=int, default=2, help="of each pgbench run; ten times that for agents"
+        "--seconds", type=int, default=3, help="of each pgbench run; ten times that for agents"
     )
     parser.add_argument("--samples", type=int, default=500, help="of each latency, in each round")
     parser.add_argument("--runs", type=int, default=100_000, help="before memory is read again")
