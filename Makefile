@@ -11,7 +11,7 @@ export STATEWATCH_CORPUS ?= $(abspath ../shared/corpus)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-programs test-postgresql-18 test-all test-release
-.PHONY: programs lint replay bench drill pins
+.PHONY: programs lint replay bench drill reference pins
 .NOTPARALLEL:
 
 demo: .venv/.runtime
@@ -58,6 +58,9 @@ bench: .venv/.development
 
 drill: .venv/.development
 	$(WITH_POSTGRESQL) $(BIN)/python -m benchmarks.drill $(ARGS)
+
+reference: .venv/.runtime
+	$(BIN)/python tools/write_reference.py
 
 # After a change to pyproject.toml. `make pins ARGS=--upgrade` also moves the other pins.
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \

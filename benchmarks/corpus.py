@@ -1,4 +1,15 @@
-"""Reading a corpus of recorded runs. docs/contributing.md describes the format."""
+"""Reading a corpus of recorded runs: a folder of these files, or a folder of such folders.
+
+    schema.sql    the tables, each with a primary key
+    base.json     `{table: [row]}`: where every run starts
+    tasks.jsonl   a task a line: `task`, `expect`, `runs`, and optionally `ignore`, `params` and
+                  `setup` (tables that replace the base's)
+
+A run is `{id, origin, ending, calls, label: {state_ok, kinds}}`, and a call is
+`{tool, arguments, is_error, writes}`. A write, like an entry of `expect`, is
+`{table, op, key, values}`. `origin` becomes the run's `model`. A file may be gzipped.
+Tests look for the retail runs in `corpus-retail`, beside the corpus.
+"""
 
 import gzip
 from collections.abc import Collection, Mapping

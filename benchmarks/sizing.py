@@ -1,4 +1,4 @@
-"""What one sidecar asks of PostgreSQL and Prometheus: the figures behind docs/deploying.md.
+"""What one sidecar asks of PostgreSQL and Prometheus: the figures behind docs/performance.md.
 
 python -m benchmarks.sizing
 """

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from statewatch.cli import _authoring_help
 from statewatch.cli import _ledger as options
 from statewatch.cli._shared import JsonOption, LedgerOption, print_json
 
@@ -13,8 +14,10 @@ Paths = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or f
 
 
 def register(policy_app: typer.Typer) -> None:
-    for command in (test, case, draft, backtest):
-        policy_app.command()(command)
+    policy_app.command(epilog=_authoring_help.TEST)(test)
+    policy_app.command()(case)
+    policy_app.command(epilog=_authoring_help.DRAFT)(draft)
+    policy_app.command()(backtest)
 
 
 def test(

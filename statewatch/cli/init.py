@@ -87,7 +87,7 @@ def init(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Install, upgrade or repair capture, the commit guard and the ledger.
+    """Install, upgrade or repair statewatch's triggers and the ledger.
 
     With --capture wal it makes a publication and a role that only reads, and no trigger or schema.
     The ledger then goes into another database, with --ledger-only.

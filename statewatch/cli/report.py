@@ -10,9 +10,47 @@ from statewatch.cli import _ledger, _reports
 from statewatch.cli._shared import JsonOption
 from statewatch.core.errors import BadInput
 
+_DETAILS = """
+FILE may be UTF-8, UTF-16 or Windows-1252, with commas, semicolons, tabs or bars. Title rows and
+repeated headers are skipped, and a field's name may have any case and punctuation. `passed` is
+true, yes, 1, pass or an opposite. An amount such as 1,234 is refused if the file leaves its
+meaning open. The whole file is held in memory.
+
+Results of tau-bench, tau2-bench (a file, or a folder's results.json) and Inspect (.eval or .json)
+are known by their content. Only full marks pass, and an attempt with an error fails. One that
+never ran, met an infrastructure error or was invalidated has no result. --scorer takes NAME.KEY
+for one value of a scorer that gives several.
+
+--json prints {by, groups, method, notes}. Shares run from 0 to 1, or are null. Each group has:
+
+\b
+tasks, runs, passed      and `unchecked` and `tasks_without_result`
+pass_at_1                and, by k, `pass_at_1_of_same_tasks`
+pass_at_k, pass_hat_k    by k; `pass_at_k_interval`, `pass_hat_k_interval`
+pass_hat_k_plugin        by k
+all_k                    by k, and `all_k_share_of_pass_at_1`
+tasks_left_out           by k: those with fewer attempts
+always, sometimes, never tasks by how they did; `worst` lists ten
+per_task                 each with its `interval`
+cost_per_success         all `cost_usd` over the attempts that passed
+cost_per_dependable_task the same over the tasks that always passed
+failures                 from the ledger: `count`, `silent`, `silent_share`,
+                         `kind_shares`, `silent_kind_shares`, `rules`,
+                         `signatures` and `runs`
+
+A failure's signature is the first of these that fits:
+
+\b
+unfinished                it ended truncated, error or abandoned
+unrecovered_tool_error    its last call failed or was refused
+not_judged                its verdict is error
+no_state_changing_action  it has no net change
+wrong_state_update        it changed something, wrongly
+"""
+
 
 def register(app: typer.Typer) -> None:
-    app.command(short_help="Report reliability over repeated runs.")(report)
+    app.command(short_help="Report reliability over repeated runs.", epilog=_DETAILS)(report)
 
 
 def report(

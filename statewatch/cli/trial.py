@@ -12,8 +12,21 @@ from statewatch.core.errors import BadInput, StatewatchError
 INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
+_DETAILS = """
+A task has `task`, and may have `workflow`, `model`, `params`, `expect`, `ignore`, `mode` and
+`commit`, which open its run. Other keys are for the agent. A task to which no policy applies stops
+the trial. Attempts run one at a time, a round of all tasks after another.
+
+Exit status 0 ends the run `completed`, another status `error`, and the time limit `truncated`.
+COMMAND may finish the run itself, to give `handoff`, a reply or a cost. An attempt passes if its
+verdict is pass, it ended `completed` or `handoff`, and COMMAND exited 0. Ctrl-C reports on the
+finished attempts and exits 130; the stopped one stays in the ledger as a failure.
+"""
+
+
 def register(app: typer.Typer) -> None:
-    app.command(short_help="Rehearse an agent k times on each task, and report.")(trial)
+    summary = "Rehearse an agent k times on each task, and report."
+    app.command(short_help=summary, epilog=_DETAILS)(trial)
 
 
 def trial(
@@ -63,8 +76,8 @@ def trial(
     """Run COMMAND k times on each task. Every attempt is judged, then rolled back.
 
     COMMAND finds its open run in STATEWATCH_RUN and must name it on every tool call. It also gets
-    STATEWATCH_TASK, STATEWATCH_ATTEMPT, STATEWATCH_WORKFLOW, STATEWATCH_PARAMS,
-    STATEWATCH_TASK_JSON and STATEWATCH_URL.
+    STATEWATCH_TASK, STATEWATCH_ATTEMPT, STATEWATCH_WORKFLOW, STATEWATCH_PARAMS (as JSON),
+    STATEWATCH_TASK_JSON (the task, less its `expect`), STATEWATCH_URL and STATEWATCH_HTTP_TOKEN.
     """
     from statewatch.cli._trial_text import TrialProgress
     from statewatch.client import Client

@@ -29,7 +29,9 @@ class ReviewSettings(BaseModel):
     url: SecretStr | None = None
     """An OpenAI-compatible endpoint. Review is off without one."""
     api_key: SecretStr | None = None
+    """Its bearer token."""
     model: str | None = None
+    """The model's name."""
     instructions: list[Path] = []
     """Files with the business rules that the agent was given."""
     threshold: float = Field(default=0.5, ge=0, le=1)
@@ -40,12 +42,12 @@ class ReviewSettings(BaseModel):
     """Requests at once, from one sidecar."""
     timeout_seconds: Seconds = 100
     """One request."""
-    span_wait_seconds: Annotated[float, BeforeValidator(parse_seconds)] = 6
-    """How long a dialogue that comes as spans must be quiet. SDKs export them every 5 s."""
+    span_wait_seconds: Annotated[float, BeforeValidator(parse_seconds)] = 6  # SDKs take 5
+    """How long a dialogue that comes as spans must be quiet before it is reviewed."""
     max_characters: int = Field(default=100_000, ge=5000)
     """A longer run is shortened to this."""
     options: Annotated[dict[str, Any], BeforeValidator(_typed)] = {}
-    """More keys for each request's body. A null takes one out."""
+    """More keys for each request. A null takes one out, such as `response_format`."""
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:

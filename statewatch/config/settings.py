@@ -75,11 +75,11 @@ class Limits(_Section):
     idle_seconds: Seconds = 1800
     """Quiet time, with nothing in flight, before a run ends."""
     held_seconds: Seconds = 120
-    """The life of a `per_run` transaction."""
+    """The life of a held run's transaction."""
     held_transactions: int = Field(default=20, gt=0)
-    """`per_run` transactions at once."""
+    """Held runs at once."""
     held_wait_seconds: Seconds = 5
-    """How long gated SQL waits on a `per_run` transaction before it gets 55P03."""
+    """How long gated SQL waits on a held run before it gets 55P03."""
     login_seconds: Seconds = 10
     """How long a client may take to log in, or to send an HTTP request."""
     label_values: int = Field(default=100, gt=0)
@@ -100,7 +100,7 @@ class Redact(_Section):
     arguments: list[str] = []
     """Globs of argument names, at any depth, or of `tool.name`."""
     params: list[str] = []
-    """Globs of param names."""
+    """Globs of param names and metadata keys."""
     keep_columns: list[str] = []
     """Globs of `table.column` that are stored although they look like secrets."""
     dialogue: Literal["hashed", "masked"] = "hashed"
@@ -127,9 +127,9 @@ class Alarms(_Section):
 
 class Settings(_Section):
     database: SecretStr | None = None
-    """The application's database, as the gated role. Leave it out to watch through probes alone."""
+    """The application's database, as the gated role or the WAL's reader. Probes need none."""
     ledger: SecretStr
-    """The same database, as `statewatch_ledger`."""
+    """Required: the ledger, as `statewatch_ledger`. Behind the gate, it is the same database."""
     capture: Literal["gate", "wal"] = "gate"
     """`wal` reads commits after they have happened, and keeps the ledger in another database."""
     policies: list[Path] = []
@@ -139,13 +139,13 @@ class Settings(_Section):
     mcp: dict[str, ServerSettings] = {}
     """Tool servers, each served at /mcp/NAME."""
     agent: str = Field("default", min_length=1)
-    """The `agent` label."""
+    """The agent's name in metrics and the ledger."""
     workflows: list[str] = []
     """Workflows that are accepted although no policy names them."""
     attribution: Literal["serial", "tagged"] = "serial"
-    """How SQL is matched to its run."""
+    """`serial` finds a write's run by whose turn it is; `tagged` by the tag in its SQL."""
     unattributed: Literal["judge", "block"] = "judge"
-    """What happens to a write that belongs to no run."""
+    """`judge` or `block` a write that belongs to no run."""
     runs_by_trace: bool = False
     """Let the trace id stand for the run of an MCP request that names none."""
     check_tool: bool = False
@@ -179,6 +179,7 @@ class Settings(_Section):
     trace_content: bool = False
     """Put arguments and finding messages, which hold row values, into spans."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """`debug`, `info`, `warning` or `error`. At `debug`, a logged fault can quote row values."""
     redact: Redact = Redact()
     approvals: Approvals = Approvals()
     alarms: Alarms = Alarms()

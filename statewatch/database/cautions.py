@@ -28,12 +28,12 @@ def cautions(connection: SyncConnection, state: SchemaState, role: str) -> list[
             f"The publication {', '.join(publications)} is for all tables, so the ledger is "
             "published too, with the rows that it records. In Debezium, add statewatch to "
             "schema.exclude.list. A PostgreSQL subscriber stops until it has the same tables: "
-            'see "Backups and replication" in docs/database.md.'
+            'see "Backups and replication" in docs/gate.md.'
         )
     if state.applied is None:
         found.append(
             "The triggers call a function in the schema statewatch. To restore a dump that leaves "
-            'it out (pg_dump -n or -t), see "Backups and replication" in docs/database.md.'
+            'it out (pg_dump -n or -t), see "Backups and replication" in docs/gate.md.'
         )
     names = {"gated": role, "keeper": state.keeper}
     if dumpers := [name for (name,) in connection.execute(_DUMPERS, names)]:

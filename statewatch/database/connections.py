@@ -17,6 +17,8 @@ _SPILT_PASSWORD = re.compile(r"\w+://[^@/]*[@/][^?]*@")
 
 
 def connection_options(url: str, what: str = "the database") -> dict[str, Any]:
+    if not url.strip():
+        raise BadInput(f"The URL of {what} is empty. Is your shell's variable set?")
     try:
         given = conninfo_to_dict(url)
     except (psycopg.Error, UnicodeError):

@@ -48,7 +48,7 @@ def reader_cautions(connection: SyncConnection) -> list[str]:
         "Some tables have row security. So that rules see all of their rows, a role without a "
         "login, statewatch_rules_..., may get SELECT and a policy on them. A dump then names that "
         "role, and only a superuser restores it without --no-owner: "
-        'see "Row security" in docs/policies.md.'
+        'see "Row security" in docs/reference/policies.md.'
     ]
 
 

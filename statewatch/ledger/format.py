@@ -1,4 +1,4 @@
-"""The stored form of an entry, which docs/audit.md describes.
+"""The stored form of an entry, which docs/reference/ledger.md describes.
 
 An entry is one line of JSON: a small, flat head, then `data`. PostgreSQL parses the head alone.
 """

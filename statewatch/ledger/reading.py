@@ -99,8 +99,8 @@ def explain(error: BaseException | None) -> StatewatchError | None:
         error, errors.UndefinedTable | errors.InvalidSchemaName | errors.UndefinedFunction
     ):
         return BadInput(
-            "The database that --ledger names has no ledger, or an older one. Run "
-            "`statewatch init` on it first."
+            "The database that --ledger or STATEWATCH_LEDGER names has no ledger, or an older one. "
+            "Run `statewatch init` on it first, or name the one of `init --ledger-only`."
         )
     if isinstance(error, errors.InsufficientPrivilege):
         return BadInput(

@@ -1,4 +1,4 @@
-"""The stored form of a decision's rows, which docs/audit.md describes.
+"""The stored form of a decision's rows, which docs/reference/ledger.md describes.
 
 A long value that an update left alone is stored once, and named by its hash wherever it stands.
 """

@@ -80,9 +80,9 @@ class Count(_Spec):
 # defaults below, which stand for "left out" and are not valid input themselves.
 class Selection(_Spec):
     table: Names = Field([], min_length=1)
-    """Select changes of this table. A glob or a list selects several."""
+    """Select changes of this table and those that inherit from it. It may be a glob or a list."""
     op: Ops = Field([], min_length=1)
-    """Select only these operations. Default: all."""
+    """Select only `insert`, `update` or `delete`, or a list of them. Default: all."""
     key: Pairs[Any] = {}
     """Select only records with these literal values."""
     tool: Names = Field([], min_length=1)
@@ -115,16 +115,16 @@ class RuleSpec(Selection):
     when: Sql = ""
     """The rule applies only if this SQL is true."""
     for_each: ForEach | None = None
-    """Repeat the rule for each change or row that this picks, seen as `each` and `each_old`."""
+    """Repeat the rule for each change or call that a selector picks, or row of `{query: SQL}`."""
 
 
 class Demands(RuleSpec):
     values: Pairs[Any] = {}
     """Literals that columns must equal, compared as the column's type."""
     computed: Pairs[Sql | None] = {}
-    """SQL that columns must equal."""
+    """SQL that columns must equal. NULL equals NULL here."""
     check: Sql = ""
-    """SQL that must be true."""
+    """SQL that must be true. NULL fails, and `false` forbids what the rule selects."""
 
 
 class Expect(Demands):
@@ -133,7 +133,7 @@ class Expect(Demands):
     count: Annotated[Count, BeforeValidator(_count, json_schema_input_type=int | Count)] = Count(
         min=1, max=1
     )
-    """How many changes or calls the rule must select: a number, or `min` and `max`."""
+    """How many changes or calls the rule must select: a number, or `min` and `max`. Default: 1."""
 
 
 class Allow(Demands):
@@ -158,7 +158,7 @@ class PolicySpec(_Spec):
     version: Annotated[Literal[1], BeforeValidator(_version)] = 1
     """The version of the policy language."""
     name: NameText
-    """What findings and metrics call the policy."""
+    """Required, and unique. `request` and `run.intents` are taken."""
     description: str = ""
     """For readers; it has no effect."""
     workflows: Names = Field([], min_length=1)

@@ -42,7 +42,7 @@ EVERY_POLICY, NO_RULE = "all", "unjudged"
 _TRUTH = ("false", "true")
 _BLOCKS = ("blocked", "would_block", AWAITING_APPROVAL)
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
-_GAUGES = {
+GAUGES = {
     "statewatch_open_runs": "Runs that have not ended.",
     "statewatch_held_transactions": "Runs that are held in one open transaction.",
     "statewatch_pending_approvals": "Approvals that wait for a person.",
@@ -106,7 +106,7 @@ class Metrics(Listener):
             registry=registry,
         ).labels(settings.agent)
         for name, read in gauges.items():
-            gauge = Gauge(name, _GAUGES.get(name, name), ["agent"], registry=registry)
+            gauge = Gauge(name, GAUGES[name], ["agent"], registry=registry)
             gauge.labels(settings.agent).set_function(read)
         ProcessCollector(registry=registry)
 

@@ -152,7 +152,7 @@ def test_the_kept_schema_is_current_and_accepts_the_packs():
 
 
 def test_the_examples_of_the_reference_are_valid(check):
-    page = (ROOT / "docs/policies.md").read_text()
+    page = (ROOT / "docs/reference/policies.md").read_text()
     examples = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     assert examples
     for example in examples:

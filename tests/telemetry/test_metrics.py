@@ -206,7 +206,7 @@ def test_no_tool_name_breaks_a_scrape(tool, label):
 
 
 def test_the_manual_lists_every_metric():
-    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     exposed = re.findall(r"# TYPE (statewatch_\w+)", Watched().render()[0].decode())
     assert len(exposed) >= 11
-    assert [name for name in exposed if f"`{name}`" not in manual] == []
+    assert [name for name in exposed if not re.search(f"`{name}[`{{]", manual)] == []
