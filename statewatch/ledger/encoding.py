@@ -2,10 +2,10 @@
 
 import io
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from statewatch.core import jsontext
@@ -83,19 +83,21 @@ class Encoder:
 
     def evidence(self, run: Run, decisions: Sequence[Decision], *, ended: bool) -> bytes:
         if ended and run.origin == "transaction" and len(decisions) == 1:
-            return self._decision(run, decisions[0], "decision", True, (), ended=True)
+            return self._decision(run, decisions[0], "decision", True, iter(()), ended=True)
         # A held run's decisions were noted as they were made; these entries say that they stand.
         kind = "commit" if run.per_run else "decision"
         own = {decision.id for decision in decisions}
         recent = run.decisions[-_RECENT_DECISIONS:]
-        earlier = [each for each in recent if _has_evidence(each) and each.id not in own]
+        written: list[Decision] = []
         lines = io.BytesIO()  # joining a list would hold a large run twice more
         stored: set[str] = set()
         for decision in decisions:
             if decision.subject == "commit":
+                saved = (each for each in reversed(recent) if _has_evidence(each))
+                earlier = chain(reversed(written), (each for each in saved if each.id not in own))
                 lines.write(b"\n" if lines.tell() else b"")
                 lines.write(self._decision(run, decision, kind, True, earlier, stored=stored))
-                earlier.append(decision)
+                written.append(decision)
         if ended:
             lines.write((b"\n" if lines.tell() else b"") + self.end(run))
         return lines.getvalue()
@@ -167,12 +169,15 @@ class Encoder:
         decision: Decision,
         kind: str,
         committed: bool,
-        earlier: Sequence[Decision],
+        earlier: Iterator[Decision],
         *,
         ended: bool = False,
         stored: set[str] | None = None,
     ) -> bytes:
-        """What is long is not repeated from `earlier` decisions, or from the values in `stored`."""
+        """What is long is not repeated from `earlier` decisions, or from the values in `stored`.
+
+        `earlier` gives the newest first, and most commits need no more than that one.
+        """
         head, data = self._head(kind, decision.at, run), self._decided(decision, committed)
         head["decision"], head["committed"] = decision.decision, committed
         if rules := _rules(decision):
@@ -181,7 +186,8 @@ class Encoder:
             self._add_end(run, head, data, decision)
         else:
             self._introduce(run, head, data)
-        if _repeats_long_arguments(decision, earlier):
+        newest = list(islice(earlier, 1))
+        if newest and _repeats_long_arguments(decision, newest[0]):
             head["format"], data["decision"]["call"]["arguments"] = WITH_REFERENCES, None
         if not decision.changes:
             return self._line(head, data)
@@ -191,7 +197,7 @@ class Encoder:
         head["format"] = WITH_REFERENCES
         stored = set() if stored is None else stored
         if not named <= stored:
-            recent = (change for each in reversed(earlier) for change in each.changes)
+            recent = (change for each in chain(newest, earlier) for change in each.changes)
             stored.update(unchanged_values(islice(recent, _RECENT_CHANGES), self._redaction))
         rows = encode_changes(decision.changes, self._redaction, stored)
         stored |= named
@@ -312,19 +318,19 @@ def _has_evidence(decision: Decision) -> bool:
     return decision.subject == "commit" and decision.committed
 
 
-def _entered_before(run: Run, decision: Decision) -> list[Decision]:
+def _entered_before(run: Run, decision: Decision) -> Iterator[Decision]:
     """Decisions whose entries the outbox would drop no sooner than it would this one's."""
-    return [
+    return (
         each
-        for each in run.decisions[-_RECENT_DECISIONS:]
+        for each in reversed(run.decisions[-_RECENT_DECISIONS:])
         if each.id != decision.id and (each.kept or not decision.kept)
-    ]
+    )
 
 
-def _repeats_long_arguments(decision: Decision, earlier: Sequence[Decision]) -> bool:
+def _repeats_long_arguments(decision: Decision, previous: Decision) -> bool:
     """A refusal is read on its own, so it always has them."""
     call = decision.call
-    if not (call and decision.decision == "allowed" and earlier and earlier[-1].call is call):
+    if not (call and decision.decision == "allowed" and previous.call is call):
         return False
     return weight_of(call.arguments) >= _LONG_ARGUMENTS
 
