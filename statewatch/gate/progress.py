@@ -77,6 +77,10 @@ class Progress:
             claim.run_id, claim.trace_id = tag.run_id, tag.trace_id
             self.follows_tags = tag.run_id is not None
 
+    def inherit_modes(self, ended: "Progress") -> None:
+        """AND CHAIN keeps them, so they must hold wherever the new transaction moves."""
+        self.begin, self.read_only, self.isolation = ended.begin, ended.read_only, ended.isolation
+
     def note_write(self, statement: ClientStatement) -> None:
         self.writing.on(Event.MAY_WRITE)
         self.locks_rows |= statement.traits.locks_rows

@@ -177,15 +177,16 @@ class Transactions:
             self._client.report(
                 "WARNING", sqlstates.NO_ACTIVE_TRANSACTION, "there is no transaction in progress"
             )
-        begin, held = self.progress.begin, self.hold is not None
+        ended, held = self.progress, self.hold is not None
         committing = traits.kind is Nature.COMMIT and not self.progress.failed
         chain = traits.chain and not held
         await (self.commit(chain=chain) if committing else self.rollback(chain=chain))
         if traits.chain:
             if held:
-                await self.backend.run([begin_like(begin)])
+                begin = begin_like(ended.begin)
+                await self.backend.run([begin, READ_ONLY] if ended.read_only else [begin])
             self.block.on(Event.CLIENT_BEGAN)
-            self.progress.begin = begin
+            self.progress.inherit_modes(ended)
         return b"COMMIT" if committing else b"ROLLBACK"
 
     async def rollback(self, *, chain: bool = False) -> None:

@@ -108,6 +108,21 @@ def test_a_read_only_transaction_stays_read_only(shop):
     assert shop.sidecar.finish(run)["committed"] is True
 
 
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+@pytest.mark.parametrize("beginning", ["begin read only", "begin; set transaction read only"])
+def test_a_chained_transaction_stays_read_only(shop, beginning, ending):
+    run = held(shop, [])
+    with shop.connect(run) as connection:
+        connection.execute(beginning)
+        for _ in range(2):
+            assert balance(connection) == 100
+            connection.execute(f"{ending} and chain")
+        with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+            connection.execute("update accounts set balance = 1 where id = 1")
+        connection.execute("rollback")
+    assert shop.sidecar.finish(run)["committed"] is True
+
+
 def test_a_transaction_left_open_after_a_read_follows_the_calls(shop):
     sidecar, first, second = shop.sidecar, held(shop), held(shop, [])
     with shop.connect(autocommit=False) as connection:
