@@ -37,7 +37,7 @@ def summarize(aftermath: Aftermath, console: Console) -> int:
 
     seen = Witnesses(aftermath)
     writes = [write for job in aftermath.jobs for write in job.writes]
-    unsure = [write.payment["token"] for write in writes if write.told == "unknown"]
+    unsure = [write.payment["receipt"] for write in writes if write.told == "unknown"]
     orphans = Counter(end["verdict"] for _, end in seen.ended_jobs() if seen.is_orphan(end))
     console.print(
         f"{len(seen.runs):,} runs, {len(seen.changes):,} committed changes, "

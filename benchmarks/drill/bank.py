@@ -12,9 +12,9 @@ TABLES = ("accounts", "payments", "vouchers", "grants")
 
 SCHEMA = f"""
 create table accounts (id int primary key, paid int not null default 0, frozen bool not null);
-create table payments (token text primary key, job text, account int, amount int, closing bool);
+create table payments (receipt text primary key, job text, account int, amount int, closing bool);
 create table vouchers (id int primary key);
-create table grants (token text primary key);
+create table grants (receipt text primary key);
 insert into accounts select n, 0, n = {FROZEN_ACCOUNT} from generate_series(0, {ACCOUNTS}) n;
 insert into vouchers select generate_series(1, {VOUCHERS});
 """
@@ -65,6 +65,6 @@ def accounts_of(pod: str) -> range:
 PAY = """
 with paid as (update accounts set paid = paid + %(amount)s::int where id = %(account)s),
     spent as (delete from vouchers where id = %(voucher)s),
-    strayed as (insert into grants select %(token)s::text where %(stray)s)
-insert into payments values (%(token)s, %(job)s, %(account)s, %(amount)s, %(closing)s)
+    strayed as (insert into grants select %(receipt)s::text where %(stray)s)
+insert into payments values (%(receipt)s, %(job)s, %(account)s, %(amount)s, %(closing)s)
 """

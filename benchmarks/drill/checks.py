@@ -22,7 +22,7 @@ _SPOILT_TAKEOVER = "while it was taking the run over"
 class Witnesses:
     def __init__(self, aftermath: Aftermath) -> None:
         self.aftermath = aftermath
-        self.saved = {row[0] for row in aftermath.tables_after["payments"]}  # tokens
+        self.saved = {row[0] for row in aftermath.tables_after["payments"]}  # receipts
         self.changes: list[tuple[Entry, str, Row | None, Row | None]] = []  # marked committed
         self.runs: dict[str, str] = {}  # with the lease under which each began
         self.endings: dict[str, list[Entry]] = defaultdict(list)
@@ -56,12 +56,12 @@ class Witnesses:
             write
             for write in job.writes
             if write.told == "saved"
-            and write.payment["token"] not in self.saved
+            and write.payment["receipt"] not in self.saved
             and self.may_be_lost(job.finishing if is_held else write.span)
         ]
 
     def saved_of(self, job: Job) -> list[dict[str, Any]]:
-        return [write.payment for write in job.writes if write.payment["token"] in self.saved]
+        return [write.payment for write in job.writes if write.payment["receipt"] in self.saved]
 
 
 def ledger_matches_tables(seen: Witnesses) -> Iterator[str]:
@@ -84,38 +84,38 @@ def writes_have_their_run(seen: Witnesses) -> Iterator[str]:
     jobs = {job.id for job in seen.aftermath.jobs}
     for entry, table, _, after in seen.changes:
         if table == "payments" and after:
-            token, job = after[:2]
+            receipt, job = after[:2]
             if job != (entry["run"] if entry["run"] in jobs else None):
-                yield f"{token} is entered under {entry['run']} ({entry['workflow']})"
+                yield f"{receipt} is entered under {entry['run']} ({entry['workflow']})"
 
 
 def nothing_forbidden(seen: Witnesses) -> Iterator[str]:
     for job in seen.aftermath.jobs:
         for write in job.writes:
-            if write.forbidden and write.payment["token"] in seen.saved:
+            if write.forbidden and write.payment["receipt"] in seen.saved:
                 yield f"{write.payment} was saved"
         saved = seen.saved_of(job)
         may_commit = job.ending == "completed" and any(payment["closing"] for payment in saved)
         if job.workflow == bank.PER_RUN and saved and not may_commit:
-            yield f"{job.id} had to be rolled back, yet {saved[0]['token']} was saved"
+            yield f"{job.id} had to be rolled back, yet {saved[0]['receipt']} was saved"
     for row in seen.aftermath.tables_after["grants"]:
         yield f"the stray row {row} was saved"
 
 
 def answers_were_true(seen: Witnesses) -> Iterator[str]:
     for job in seen.aftermath.jobs:
-        saved = {payment["token"] for payment in seen.saved_of(job)}
+        saved = {payment["receipt"] for payment in seen.saved_of(job)}
         stands = job.workflow != bank.PER_RUN or saved
         lost = seen.lost_writes(job)
         for write in job.writes:
-            token = write.payment["token"]
-            if write.told == "refused" and token in saved:
-                yield f"{token} was refused, yet it is there"
-            if write.told == "saved" and stands and token not in saved and write not in lost:
-                yield f"{token} was confirmed, yet it is not there"
+            receipt = write.payment["receipt"]
+            if write.told == "refused" and receipt in saved:
+                yield f"{receipt} was refused, yet it is there"
+            if write.told == "saved" and stands and receipt not in saved and write not in lost:
+                yield f"{receipt} was confirmed, yet it is not there"
         if job.answer and job.answer["verdict"] != "error" and not seen.may_be_lost(job.finishing):
             changes = job.answer["changes"] if job.answer["committed"] else []
-            listed = {c["key"]["token"] for c in changes if c["table"] == "payments"}
+            listed = {c["key"]["receipt"] for c in changes if c["table"] == "payments"}
             if listed != saved:
                 yield f"finishing {job.id} listed {sorted(listed)}, but {sorted(saved)} are there"
 
@@ -126,7 +126,7 @@ def no_pass_after_a_loss(seen: Witnesses) -> Iterator[str]:
         if (lost := seen.lost_writes(job)) and not seen.may_be_lost(job.finishing):
             for end in filter(None, [job.answer, *seen.endings.get(job.id, ())]):
                 if end["ending"] != "abandoned" and end["verdict"] != "error":
-                    yield f"{job.id} lost {lost[0].payment['token']}, yet is a {end['verdict']}"
+                    yield f"{job.id} lost {lost[0].payment['receipt']}, yet is a {end['verdict']}"
 
 
 def outsider_was_not_kept_waiting(seen: Witnesses) -> Iterator[str]:
@@ -166,7 +166,7 @@ def verdicts_are_right(seen: Witnesses) -> Iterator[str]:
         if verdict == "error" and any(_SPOILT_TAKEOVER in error["message"] for error in errors):
             spoilt_takeovers -= 1
             is_excused = spoilt_takeovers >= 0
-        touched = [write for write in job.writes if write.payment["token"] not in seen.saved]
+        touched = [write for write in job.writes if write.payment["receipt"] not in seen.saved]
         if any(seen.may_be_lost(span) for span in [job.opening, *(w.span for w in touched)]):
             # It was judged just before the failover, or else it must say that something is gone.
             is_excused |= verdict == "error" or seen.may_be_lost(job.finishing)

@@ -130,7 +130,7 @@ class _Agent:
         writes = []
         for number in range(dice.randint(1, 4)):
             payment = {
-                "token": f"{job_id}/{number}",
+                "receipt": f"{job_id}/{number}",
                 "job": workflow and job_id,
                 "account": dice.choice(bank.accounts_of(self._pod.attribution)),
                 "amount": dice.randint(1, bank.LARGEST_AMOUNT),

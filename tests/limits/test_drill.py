@@ -43,7 +43,7 @@ def rewrite(outcome, place, **head):
 
 
 def save(outcome, write):
-    outcome.tables_after["payments"].append((write.payment["token"],))
+    outcome.tables_after["payments"].append((write.payment["receipt"],))
 
 
 def a_forbidden_write(outcome):
@@ -65,7 +65,7 @@ def lose_a_write_of_a_pass(outcome):
     write = next(write for write in job.writes if write.told == "saved")
     write.span, job.finishing = outcome.faults.losses[0], NEVER
     payments = outcome.tables_after["payments"]
-    payments[:] = [row for row in payments if row[0] != write.payment["token"]]
+    payments[:] = [row for row in payments if row[0] != write.payment["receipt"]]
 
 
 COMMIT = {"committed": True, "workflow": bank.PER_TRANSACTION}

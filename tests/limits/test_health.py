@@ -148,8 +148,11 @@ def test_pruning_frees_a_tablespace_that_is_really_full(small_disk, make_app, se
     assert "No space left" in doctor(sidecar)
     assert audit(app, "prune", "--before", "2999-01-01")["pruned"] > 20
     audit(app, "verify")
-    app.sql("vacuum statewatch.entries")
-    eventually(lambda: not app.sql("select from statewatch.chain where prune_waits"))
-    eventually(lambda: is_ready(sidecar))
+
+    def has_room():
+        app.sql("vacuum statewatch.entries")  # in vain while a snapshot predates the prune
+        return is_ready(sidecar) and not app.sql("select from statewatch.chain where prune_waits")
+
+    eventually(has_room)
     write(sidecar, open_again(sidecar))
     assert "not sealed yet" not in str(audit(app, "verify")["notes"])

@@ -83,7 +83,8 @@ def test_what_did_not_change_is_kept_once(make_app, serve, tmp_path, times, obje
     app = make_app(SCHEMA)
     app.sql(WIDE, [objects])
     limits = {"judge_seconds": 60, "held_seconds": 600, "run_bytes": "16MB"}
-    first, heir = (serve(app, READING, HELD, limits=limits) for _ in range(2))
+    unforked = {"PYTHONHASHSEED": "0"}  # a forked sidecar has every module of the package loaded
+    first, heir = (serve(app, READING, HELD, limits=limits, env=unforked) for _ in range(2))
     for workflow in ("support", "held"):
         run = first.open(workflow)
         hit(first, run, 1, times)
