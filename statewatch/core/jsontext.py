@@ -24,8 +24,12 @@ def loads(text: str | bytes) -> Any:
 def dumps(value: Any, *, indent: bool = False, sort_keys: bool = False) -> bytes:
     """Serialize to UTF-8. Decimals stay numbers; times become RFC 3339."""
     options = (orjson.OPT_INDENT_2 if indent else 0) | (orjson.OPT_SORT_KEYS if sort_keys else 0)
+    return trimmed(_untrimmed(value, options))
+
+
+def _untrimmed(value: Any, options: int = 0) -> bytes:
     try:
-        return trimmed(orjson.dumps(value, default=_encode, option=options))
+        return orjson.dumps(value, default=_encode, option=options)
     except orjson.JSONEncodeError:
         return orjson.dumps(_tamed(value, depth=200), default=_encode, option=options)
 
@@ -57,7 +61,7 @@ def pieces(value: Any) -> Iterator[bytes]:
             yield from pieces(item)
         yield b"}"
     else:
-        yield dumps(value)
+        yield _untrimmed(value)  # nobody keeps it, and trimming would hold it twice
 
 
 def _refuse_constant(name: str) -> None:
