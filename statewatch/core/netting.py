@@ -6,6 +6,7 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from statewatch.core import steps
+from statewatch.core.pacing import MANY_ROWS, paced
 from statewatch.core.records import Change, Row, Table
 
 Touched = dict[Hashable, Change | None]
@@ -86,6 +87,7 @@ class NetChanges:
         self._by_anchor: dict[Hashable, dict[Hashable, Change]] = {}
         # A commit's changes are previewed, perhaps twice, and then added.
         self._folded: tuple[Iterable[Change], _Folded] | None = None
+        self._additions = 0
         if changes:
             self.add(changes)
 
@@ -115,6 +117,16 @@ class NetChanges:
         """
         return self._with_moves(self._fold(changes).touched)
 
+    async def prepare(self, changes: Sequence[Change]) -> None:
+        """Do most of the work of previewing many changes now, with pauses for other clients."""
+        if len(changes) < MANY_ROWS:
+            return
+        folded, additions = _Folded({}, {}, {}), self._additions
+        async for change in paced(_moves_split(changes)):
+            self._fold_in(change, folded)
+        if additions == self._additions:  # or else another commit of the run has come between
+            self._folded = changes, folded
+
     def size_with(self, changes: Iterable[Change]) -> int:
         touched = self.preview(changes).items()
         return len(self) + sum((net is not None) - (key in self._by_record) for key, net in touched)
@@ -122,6 +134,7 @@ class NetChanges:
     def add(self, changes: Iterable[Change]) -> None:
         touched, copies, cancelled = self._fold(changes)
         self._folded = None
+        self._additions += 1
         self._copies.update(copies)
         shown = self._with_moves(touched)
         if shown is not touched:
@@ -132,20 +145,23 @@ class NetChanges:
     def _fold(self, changes: Iterable[Change]) -> _Folded:
         if self._folded and self._folded[0] is changes:
             return self._folded[1]
-        folded = touched, copies, _ = _Folded({}, {}, {})
+        folded = _Folded({}, {}, {})
         for change in _moves_split(changes):
-            record = change.identity
-            if change.table.key:
-                self._fold_keyed(record, change, folded)
-                continue
-            was = copies.get(record, self._copies.get(record, 0))
-            now = copies[record] = was + (1 if change.before is None else -1)
-            if abs(now) > abs(was):
-                touched[record, now] = change
-            else:
-                touched[record, was] = None
+            self._fold_in(change, folded)
         self._folded = changes, folded
         return folded
+
+    def _fold_in(self, change: Change, folded: _Folded) -> None:
+        record = change.identity
+        if change.table.key:
+            self._fold_keyed(record, change, folded)
+            return
+        was = folded.copies.get(record, self._copies.get(record, 0))
+        now = folded.copies[record] = was + (1 if change.before is None else -1)
+        if abs(now) > abs(was):
+            folded.touched[record, now] = change
+        else:
+            folded.touched[record, was] = None
 
     def _fold_keyed(self, record: Hashable, change: Change, folded: _Folded) -> None:
         earlier = self._so_far(record, folded)

@@ -297,6 +297,8 @@ class Judge:
         early = [each for each in coalitions if not all(p.holds_runs for p in each.binding)]
         if not early:
             return []
+        await self._run.changes.prepare(changes)
+        await pause(len(changes))
         touched, catalog = self._run.changes.preview(changes), self._catalog()
         await pause(len(changes))
         groups = by_table(filter(None, touched.values()))

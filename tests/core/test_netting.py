@@ -1,5 +1,6 @@
 """Net changes against their definition: the difference between two states of a table."""
 
+import asyncio
 from collections import Counter
 from decimal import Decimal
 
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from statewatch.core.netting import NetChanges, changes_between
+from statewatch.core.pacing import MANY_ROWS
 from statewatch.core.records import Change, Column, Table
 
 COLUMNS = tuple(Column(name, "text", "text") for name in ("id", "region", "note"))
@@ -121,3 +123,22 @@ def test_ids_are_not_added_up():
     table = Table("public", "t", (COLUMNS[0], Column("owner_id", "integer", "int4")), ("id",))
     net = NetChanges([Change(table, ("1", "2"), ("1", "3")), Change(table, ("1", "5"), ("1", "4"))])
     assert bag(net) == {(("1", "2"), ("1", "4")): 1}
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_prepared_commit_nets_with_what_was_added_meanwhile(interrupted):
+    many = [Change(KEYED, (str(n), "x", "b"), (str(n), "x", "c")) for n in range(MANY_ROWS + 1)]
+    between = [Change(KEYED, ("0", "x", "a"), ("0", "x", "b"))] if interrupted else []
+    net = NetChanges()
+
+    async def prepare():
+        preparing = asyncio.create_task(net.prepare(many))
+        await asyncio.sleep(0)
+        assert not preparing.done()
+        if between:
+            net.add(between)
+        await preparing
+
+    asyncio.run(prepare())
+    net.add(many)
+    assert bag(net) == bag(NetChanges(between + many))
