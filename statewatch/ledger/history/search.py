@@ -27,7 +27,8 @@ _LOSSES = """
             where run is null and kind in ('gap', 'unreadable')
         ),
         (
-            select count(*) from statewatch.inbox
+            -- Through its index, since the table keeps the size of its largest backlog.
+            select count(*) from (select written_at from statewatch.inbox order by xid) as waiting
             where current_setting('transaction_read_only')::boolean
                 or not has_function_privilege('statewatch.seal(boolean, boolean)', 'execute')
                 -- Connecting has sealed all that it could, so these are stuck, as in a full ledger.
