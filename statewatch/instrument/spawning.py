@@ -70,8 +70,8 @@ def _is_asked_by_framework() -> bool:
 
 
 def _hook_loop(loop: type) -> None:
-    @around(loop, "create_task")
-    def create_task(original: Function, *args: Any, **kwargs: Any) -> Any:
+    # Each gets a share of its own, so that one that turns out to be a worker spoils no other's.
+    def spawn(original: Function, *args: Any, **kwargs: Any) -> Any:
         if share.get() is None or _is_asked_by_framework():
             current_origin()  # a worker must be known for one before its context is copied
             return original(*args, **kwargs)
@@ -87,8 +87,9 @@ def _hook_loop(loop: type) -> None:
         with holding(None):
             return await original(*args, **kwargs)
 
-    for name in ("call_later", "call_soon_threadsafe"):
-        around(loop, name)(schedule)
+    for name in ("create_task", "call_later", "call_at"):
+        around(loop, name)(spawn)
+    around(loop, "call_soon_threadsafe")(schedule)
     for name in ("create_connection", "create_unix_connection", "create_server", "start_tls"):
         if hasattr(loop, name):
             around(loop, name)(connect)

@@ -20,7 +20,8 @@ over = threading.Event()  # the request has been answered
 
 
 def see(name):
-    seen.setdefault(name, set()).add(current_run())
+    run = current_run()  # before the name shows, for which the main thread waits
+    seen.setdefault(name, {run}).add(run)
 
 
 def job():
@@ -144,7 +145,7 @@ async def tasks():
     server = await asyncio.start_server(lambda _, writer: writer.write(b"x"), "127.0.0.1", 0)
     with acting_for("r-1"):
         started = [asyncio.create_task(later()), asyncio.create_task(work())]
-        loop.call_later(0.05, see, "job: call_later")
+        loop.call_later(0.5, see, "job: call_later")  # after `tock` has been found out
         tock()
         await loop.create_connection(Listener, *server.sockets[0].getsockname())
         await asyncio.gather(walk_pages())
