@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 from urllib.parse import urlsplit
 
 import pytest
@@ -157,15 +158,18 @@ def test_the_first_silent_failure_pages_and_the_dashboard_shows_it(sidecars, pro
     )
     assert series["exemplars"][0]["labels"]["run_id"] == wrong["id"]
 
-    # The runbook leads from the page to the row.
+    # The runbook leads from the page to the row, and on to the repair.
     env = {"STATEWATCH_LEDGER": sidecars[0].app.ledger_url}
     names = {"AGENT": "desk", "WORKFLOW": "delayed_delivery", "RUN": wrong["id"]}
-    listed, shown = (
-        statewatch(*(names.get(word, word) for word in command.split()), env=env).stdout
-        for command in commands(RUNBOOK.split("\n## ")[1])
+    names["$OWNER_URL"] = sidecars[0].app.owner_url
+    typed = [shlex.split(line, comments=True) for line in commands(RUNBOOK.split("\n## ")[1])]
+    listed, shown, *_ = (
+        statewatch(*(names.get(word, word) for word in words), env=env, check=True).stdout
+        for words in typed
     )
     assert wrong["id"] in listed
     assert re.search(r"open.*solved", shown, re.DOTALL) and "ticket-waits" in shown
+    assert not sidecars[0].app.sql("select from tickets where status = 'solved'")
 
     # The top row: every call succeeded, and one of the two production runs was right.
     top = {p["title"]: p for p in DASHBOARD["panels"] if p["gridPos"]["y"] == 0}

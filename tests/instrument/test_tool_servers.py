@@ -116,8 +116,9 @@ def test_a_late_job_is_its_own_runs_in_anothers_turn(serial, serial_client):
 
 
 def test_the_late_job_of_a_call_that_names_no_run_is_unattributed(app, serial, serial_client):
+    serial_client.call("note", text="early")  # or a warning of an unused gate would keep the call
     serial_client.call("note_later", text="late", seconds=0.2)
-    eventually(lambda: app.sql("table notes"))
+    eventually(lambda: len(app.sql("table notes")) == 2)
     eventually(lambda: serial.metric("statewatch_commits_total", workflow="unattributed"))
 
 
