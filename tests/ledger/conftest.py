@@ -83,6 +83,7 @@ def filled(make_module_app, tmp_path_factory):
     waiting = new_run("waiting")
     store.open_run(waiting)
     new_call(waiting, "send_email", {"to": "=cmd|' /C calc'!A0", "note": "a;@b \x1b[2J[bold]"})
+    app.sql("select statewatch.seal()")  # an approval is sealed at once, and would overtake them
     asked = store.claim_approvals(waiting, decide(waiting, "held"), [need("a"), need("b")])
     with reading.connect(app.ledger_url) as connection:
         approvals.decide(connection, asked[0].id, approve=True, by="-dana", reason="=1+1")
