@@ -119,7 +119,7 @@ class NetChanges:
 
     async def prepare(self, changes: Sequence[Change]) -> None:
         """Do most of the work of previewing many changes now, with pauses for other clients."""
-        if len(changes) < MANY_ROWS:
+        if len(changes) < MANY_ROWS or (self._folded and self._folded[0] is changes):
             return
         folded, additions = _Folded({}, {}, {}), self._additions
         async for change in paced(_moves_split(changes)):

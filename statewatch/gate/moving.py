@@ -27,7 +27,6 @@ from statewatch.gate.statements import ENDS, QUERY_VERBS, ClientStatement, Natur
 from statewatch.gate.states import Block, Event
 from statewatch.gate.steps import Step
 from statewatch.gate.transactions import FAIL, Transactions, begin_like
-from statewatch.gate.visit import READ_ONLY
 from statewatch.gate.waits import HELD_MARK
 from statewatch.runs.live import LiveRun
 
@@ -218,8 +217,7 @@ class Mover:
             except QueryFailed as error:
                 failure = error
         if not tx.hold and (was_open or progress.history):
-            begin = begin_like(progress.begin)
-            await tx.backend.run([begin, READ_ONLY] if read_only else [begin])
+            await tx.backend.run(begin_like(progress.begin, read_only=read_only))
             tx.block.on(Event.GATE_BEGAN)
         if was_open:
             tx.block.on(Event.CLIENT_BEGAN)

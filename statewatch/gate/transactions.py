@@ -183,8 +183,7 @@ class Transactions:
         await (self.commit(chain=chain) if committing else self.rollback(chain=chain))
         if traits.chain:
             if held:
-                begin = begin_like(ended.begin)
-                await self.backend.run([begin, READ_ONLY] if ended.read_only else [begin])
+                await self.backend.run(begin_like(ended.begin, read_only=ended.read_only))
             self.block.on(Event.CLIENT_BEGAN)
             self.progress.inherit_modes(ended)
         return b"COMMIT" if committing else b"ROLLBACK"
@@ -337,9 +336,10 @@ class Transactions:
         self.saw_error(sqlstate)
 
 
-def begin_like(begin: ClientStatement | None) -> Step | RawStep:
-    """The step that begins a block as the client began its own."""
-    return RawStep(wire.definition(begin.text)) if begin else _BEGIN
+def begin_like(begin: ClientStatement | None, *, read_only: bool | None) -> list[Step | RawStep]:
+    """The steps that begin a block as the client began its own."""
+    step = RawStep(wire.definition(begin.text)) if begin else _BEGIN
+    return [step, READ_ONLY] if read_only else [step]
 
 
 def _ending(chain: bool, *, sealed: bool) -> CommitSteps:

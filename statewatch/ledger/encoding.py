@@ -93,8 +93,8 @@ class Encoder:
         stored: set[str] = set()
         for decision in decisions:
             if decision.subject == "commit":
-                saved = (each for each in reversed(recent) if _has_evidence(each))
-                earlier = chain(reversed(written), (each for each in saved if each.id not in own))
+                saved = (e for e in reversed(recent) if _has_evidence(e) and e.id not in own)
+                earlier = chain(reversed(written), saved)
                 lines.write(b"\n" if lines.tell() else b"")
                 lines.write(self._decision(run, decision, kind, True, earlier, stored=stored))
                 written.append(decision)
